@@ -1,0 +1,145 @@
+"""Reads and builds ``DGLGraph``, batched or heterogeneous."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, ClassVar
+
+import dgl
+import torch
+from dgl.nn import HeteroGraphConv
+from torch import Tensor, nn
+
+from captum_graph.backend import Backend, Getter
+from captum_graph.errors import InputError
+from captum_graph.graph import SIDES, Field, Graph, Schema, Side
+from captum_graph.masking import EdgeMasks
+from captum_graph_dgl import layers
+from captum_graph_dgl.interception import intercepted
+
+_GRAPH_NAMES = ("g", "graph", "bg", "graphs", "batched_graph")
+
+
+class DGLBackend(Backend):
+    graph_classes = (dgl.DGLGraph,)
+    feature_names: ClassVar = dict.fromkeys(SIDES, ("feat", "x", "h", "attr"))
+    example_lambda = 'lambda g: model(g, g.ndata["feat"])'
+
+    def describe(self, samples: Sequence[Any]) -> Schema:
+        first = samples[0]
+        if first.is_block:
+            raise InputError(
+                "pass the whole graph, not a block; a model that takes blocks runs as "
+                '`lambda g: model([g] * layers, g.ndata["feat"])`'
+            )
+        node_types, edge_types = tuple(sorted(first.ntypes)), tuple(sorted(first.canonical_etypes))
+        fields = tuple(
+            Field(side, t, name)
+            for side, types in zip(SIDES, (node_types, edge_types))
+            for t, key in enumerate(types)
+            for name in _frame(first, side, key)
+        )
+        others = tuple(name for name in vars(first) if not name.startswith("_"))
+        return Schema(
+            node_types, edge_types, not first.is_homogeneous, fields, others, first.idtype
+        )
+
+    def read(self, native: Any, schema: Schema) -> Graph:
+        if tuple(sorted(native.canonical_etypes)) != schema.edge_types:
+            raise InputError(
+                f"a graph has the relations {native.canonical_etypes}, unlike the first"
+            )
+        fields = {}
+        for field in schema.fields:
+            frame = _frame(native, field.side, schema.types(field.side)[field.type])
+            if field.name not in frame:
+                raise InputError(f"a graph lacks the field {schema.label(field)} of the first one")
+            fields[field] = frame[field.name].detach()
+        graphs, batch = native.batch_size, None
+        if graphs > 1:
+            counts = (native.batch_num_nodes(key).long() for key in schema.node_types)
+            batch = torch.cat([torch.repeat_interleave(count) for count in counts])
+        return Graph(
+            schema,
+            tuple(native.num_nodes(key) for key in schema.node_types),
+            tuple(torch.stack(native.edges(etype=key)).long() for key in schema.edge_types),
+            fields,
+            [(native, position) for position in range(graphs)],
+            batch,
+        )
+
+    def build(self, graph: Graph, masks: EdgeMasks | None, links: Tensor | None) -> Any:
+        schema, idtype = graph.schema, graph.schema.details
+        edges = {
+            key: tuple(index.to(idtype))  # type: ignore[call-overload]
+            for key, index in zip(schema.edge_types, graph.edge_indices)
+        }
+        native = dgl.heterograph(edges, dict(zip(schema.node_types, graph.node_counts)))
+        for (side, t, name), value in graph.fields.items():
+            _frame(native, side, schema.types(side)[t])[name] = value
+        if graph.num_graphs > 1:
+            owners = {"node": graph.node_graph, "edge": graph.node_graph[graph.ends[0]]}
+            for side, assign in zip(
+                SIDES, (native.set_batch_num_nodes, native.set_batch_num_edges)
+            ):
+                parts = owners[side].split(list(graph.counts(side)))
+                counts = (part.bincount(minlength=graph.num_graphs).to(idtype) for part in parts)  # type: ignore[call-overload]
+                assign(dict(zip(schema.types(side), counts)))
+        origins = {id(origin): origin for origin, _ in graph.origins}
+        if len(origins) == 1:  # DGL has no way to batch attributes of the graph itself.
+            (origin,) = origins.values()
+            vars(native).update({name: vars(origin)[name] for name in schema.others})
+        return native
+
+    def bind(self, schema: Schema, names: Sequence[str], required: int) -> dict[str, Getter]:
+        sides = {field.name: field.side for field in reversed(schema.fields)}
+        graph_name = next((name for name in names[:required] if name in _GRAPH_NAMES), names[0])
+        getters: dict[str, Getter] = {
+            name: partial(_data, sides[name], name) for name in names if name in sides
+        }
+        getters[graph_name] = _itself
+        unbound = [name for name in names[:required] if name not in getters]
+        node_fields = {field.name for field in schema.fields if field.side == "node"} - {dgl.NID}
+        if unbound and len(node_fields) == 1 and not node_fields & getters.keys():
+            getters[unbound[0]] = partial(_data, "node", node_fields.pop())
+        return getters
+
+    def from_arguments(
+        self, x: Tensor, arguments: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Getter]]:
+        name = next(name for name, value in arguments.items() if isinstance(value, dgl.DGLGraph))
+        native = arguments[name].local_var()
+        native.ndata["x"] = x
+        return native, {"x": partial(_data, "node", "x"), name: _itself}
+
+    def from_tensors(self, edge_index: Tensor, x: Tensor, edge_attr: Tensor | None = None) -> Any:
+        native = dgl.graph(tuple(edge_index), num_nodes=len(x))
+        native.ndata["feat"] = x
+        if edge_attr is not None:
+            native.edata["feat"] = edge_attr
+        return native
+
+    def is_message_passing(self, module: nn.Module) -> bool:
+        bases = type(module).__mro__
+        in_library = any(base.__module__.startswith("dgl.nn.pytorch.conv") for base in bases)
+        return in_library or isinstance(module, HeteroGraphConv)
+
+    def overrides(self, module: nn.Module) -> dict[str, Any]:
+        return layers.overrides(module)
+
+    def masking(self, masks: EdgeMasks, modules: Sequence[nn.Module]) -> AbstractContextManager:
+        return intercepted(masks)
+
+
+def _frame(native: Any, side: Side, key: Any) -> Any:
+    return (native.nodes if side == "node" else native.edges)[key].data
+
+
+def _itself(native: Any) -> Any:
+    return native
+
+
+def _data(side: Side, name: str, native: Any) -> Any:
+    return (native.ndata if side == "node" else native.edata)[name]

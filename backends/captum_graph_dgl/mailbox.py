@@ -1,0 +1,107 @@
+"""Reduce functions written by the user, which see each node's messages as a dense mailbox.
+
+Edges of weight 0 are left out of the mailboxes, so a 0/1 mask is exact for any function. For the
+values between, its sums, means, extremes and softmaxes over the neighbours are weighted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from dgl.udf import NodeBatch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from captum_graph.errors import UnsupportedModelError
+from captum_graph.masking import EdgeMasks
+from captum_graph_dgl.kernels import REDUCTIONS
+
+_REDUCTIONS = REDUCTIONS | {"amax": "amax", "amin": "amin", "prod": "prod"}
+_HARMLESS = ("__get__", "new_", "_like")
+
+
+def reduce_mailboxes(
+    graph: Any, function: Callable, messages: Mapping[str, Tensor], *, orig_nid: Any = None
+) -> dict[str, Tensor]:
+    index = graph._graph
+    masks, ids, targets = index.masks, index.ids[0], index.ends(0)[1]
+    weights = masks.weights_of(ids)
+    soft = weights.requires_grad or bool(((weights != 0) & (weights != 1)).any())
+    exists = weights > 0
+    # With every edge deleted, one is still needed to learn the names and shapes of the results.
+    kept = exists.nonzero().squeeze(1) if exists.any() else torch.arange(len(ids[:1])).to(ids)
+    kept = kept[targets[kept].argsort(stable=True)]
+    size = index.end_counts(0)[1]
+    degrees = targets[kept].bincount(minlength=size)
+    starts = degrees.cumsum(0) - degrees
+    frame = graph._node_frames[graph.get_ntype_id_from_dst(graph.dsttypes[0])]
+    scaled = {
+        name: masks.scale_messages(value, ids) if _is_vector(value) else value
+        for name, value in messages.items()
+    }
+    results: dict[str, Tensor] = {}
+    for degree in degrees[degrees > 0].unique().tolist():
+        nodes = (degrees == degree).nonzero().squeeze(1)
+        edges = kept[starts[nodes, None] + torch.arange(degree, device=nodes.device)]
+        mail = {name: value[edges] for name, value in scaled.items()}
+        numbers = nodes.to(graph.idtype) if orig_nid is None else orig_nid[nodes]
+        batch = NodeBatch(graph, numbers, graph.dsttypes[0], frame.subframe(nodes), msgs=mail)
+        with masks.library_layer(), _Weighting(masks, ids[edges], mail if soft else {}):
+            reduced = function(batch)
+        for name, value in reduced.items():
+            if name not in results:
+                results[name] = value.new_zeros(size, *value.shape[1:])
+            results[name] = results[name].index_copy(0, nodes, value * exists.any())
+    return results
+
+
+def _is_vector(values: Tensor) -> bool:
+    """Beside messages, a mailbox may hold attention logits, one number per edge."""
+    return values.is_floating_point() and values.dim() > 1 and values.shape[-1] > 1
+
+
+class _Weighting(TorchFunctionMode):
+    """Weights reductions over the neighbours, for tensors that derive from the mail."""
+
+    def __init__(self, masks: EdgeMasks, ids: Tensor, mail: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.masks, self.ids = masks, ids
+        self.per_edge = {id(value): value for value in mail.values()}
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        operands = [v for arg in args for v in (arg if isinstance(arg, (list, tuple)) else [arg])]
+        result = func(*args, **kwargs)
+        if not any(id(value) in self.per_edge for value in operands):
+            return result
+        dim = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
+        if isinstance(dim, int) and isinstance(args[0], Tensor) and dim % args[0].dim() == 1:
+            if name in _REDUCTIONS:
+                return self._reduce(args[0], name, result)
+            if name == "softmax":
+                result = self.masks.softmax(*self._flat(args[0])).view(result.shape)
+        for part in result if isinstance(result, tuple) else (result,):
+            if isinstance(part, Tensor) and part.shape[:2] == self.ids.shape:
+                self.per_edge[id(part)] = part
+            elif isinstance(part, (Tensor, tuple)) and not any(word in name for word in _HARMLESS):
+                raise UnsupportedModelError(
+                    f"the model's reduce function combines neighbours with {name}(), which a mask "
+                    "cannot weight. Use a method that deletes edges for real (Occlusion, "
+                    "ShapleyValues, SubgraphX, LinearTAGE)"
+                )
+        return result
+
+    def _flat(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
+        nodes, degree = self.ids.shape
+        owner = torch.arange(nodes, device=values.device).repeat_interleave(degree)
+        return values.flatten(0, 1), owner, self.ids.flatten(), nodes
+
+    def _reduce(self, values: Tensor, name: str, plain: Any) -> Any:
+        reduced = self.masks.reduce(*self._flat(values), _REDUCTIONS[name])
+        if isinstance(plain, tuple):
+            return type(plain)((reduced.view(plain[0].shape), plain[1]))
+        return reduced.view(plain.shape)

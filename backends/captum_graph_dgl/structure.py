@@ -1,0 +1,108 @@
+"""A DGL graph index that knows which input edge each of its edges came from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from dgl.heterograph_index import HeteroGraphIndex
+from torch import Tensor
+
+from captum_graph.masking import EdgeMasks
+
+
+class FollowedIndex(HeteroGraphIndex):
+    """Hands out followed edges and masked degrees, and passes its ids on to derived graphs."""
+
+    masks: EdgeMasks
+    ids: Sequence[Tensor]
+    """Per relation, the id of each edge."""
+
+    @classmethod
+    def adopt(cls, index: Any, masks: EdgeMasks, ids: Sequence[Tensor]) -> Any:
+        """DGL makes its indices in C, so an index becomes ours by changing its class."""
+        index.__class__ = cls
+        index.masks, index.ids = masks, ids
+        return index
+
+    def _derived(self, index: Any, ids: Sequence[Tensor] | None = None) -> Any:
+        return self.adopt(index, self.masks, self.ids if ids is None else ids)
+
+    def ends(self, relation: int) -> tuple[Tensor, Tensor]:
+        """Sources and destinations, in order of edge id."""
+        source, target, _ = super().edges(relation, "eid")
+        return source.long(), target.long()
+
+    def end_counts(self, relation: int) -> list[int]:
+        return [self.num_nodes(node_type) for node_type in self.metagraph.find_edge(relation)]
+
+    def _followed(self, relation: int, found: tuple[Tensor, Tensor, Tensor]) -> Any:
+        ids = self.ids[relation][found[2].long()]
+        return tuple(self.masks.provenance.track(part, ids) for part in found)
+
+    def edges(self, etype: int, order: str | None = None) -> Any:
+        return self._followed(etype, super().edges(etype, order))
+
+    def in_edges(self, etype: int, v: Tensor) -> Any:
+        return self._followed(etype, super().in_edges(etype, v))
+
+    def out_edges(self, etype: int, v: Tensor) -> Any:
+        return self._followed(etype, super().out_edges(etype, v))
+
+    def _degrees(self, relation: int, end: int, nodes: Tensor) -> Tensor:
+        index, size = self.ends(relation)[end], self.end_counts(relation)[end]
+        ones = torch.ones_like(index, dtype=nodes.dtype)
+        return self.masks.reduce(ones, index, self.ids[relation], size, "sum")[nodes.long()]
+
+    def in_degrees(self, etype: int, v: Tensor) -> Tensor:
+        return self._degrees(etype, 1, v)
+
+    def out_degrees(self, etype: int, v: Tensor) -> Tensor:
+        return self._degrees(etype, 0, v)
+
+    def adjacency_matrix(self, etype: int, transpose: bool, ctx: Any) -> Any:
+        step = -1 if transpose else 1
+        index = torch.stack(self.edges(etype, "eid")[:2][::step]).long().to(ctx)
+        ones, shape = torch.ones(index.shape[1], device=ctx), self.end_counts(etype)[::step]
+        return torch.sparse_coo_tensor(index, ones, shape, check_invariants=False), None
+
+    def get_relation_graph(self, etype: int) -> Any:
+        return self._derived(super().get_relation_graph(etype), [self.ids[etype]])
+
+    def reverse(self) -> Any:
+        return self._derived(super().reverse())
+
+    def asbits(self, bits: int) -> Any:
+        return self._derived(super().asbits(bits))
+
+    def copy_to(self, ctx: Any) -> Any:
+        return self._derived(super().copy_to(ctx))
+
+    def formats(self, formats: Any = None) -> Any:
+        result = super().formats(formats)
+        return result if formats is None else self._derived(result)
+
+    def node_subgraph(self, *args: Any, **kwargs: Any) -> Any:
+        return self._subgraph(super().node_subgraph(*args, **kwargs))
+
+    def edge_subgraph(self, *args: Any, **kwargs: Any) -> Any:
+        return self._subgraph(super().edge_subgraph(*args, **kwargs))
+
+    def _subgraph(self, found: Any) -> Any:
+        edges = found.induced_edges
+        ids = [old[kept.long()] for old, kept in zip(self.ids, edges)]
+        return SimpleNamespace(
+            graph=self._derived(found.graph, ids),
+            induced_nodes=found.induced_nodes,
+            induced_edges=edges,
+        )
+
+
+def ids_of(index: Any, device: torch.device) -> Sequence[Tensor]:
+    """The ids of any graph index: zeros if the model made it from nothing."""
+    if isinstance(index, FollowedIndex):
+        return index.ids
+    counts = (index.num_edges(relation) for relation in range(index.number_of_etypes()))
+    return [torch.zeros(count, dtype=torch.long, device=device) for count in counts]

@@ -1,0 +1,202 @@
+"""Reads and builds PyG's ``Data``, ``HeteroData`` and ``Batch``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.nn import HeteroConv, MessagePassing
+
+from captum_graph.backend import Backend, Getter
+from captum_graph.errors import InputError
+from captum_graph.graph import Field, Graph, Schema, join
+from captum_graph.masking import EdgeMasks
+from captum_graph_pyg import layers, stores
+from captum_graph_pyg.stores import Adjacency, Details, store_of
+
+_OPTIONAL = ("edge_attr", "edge_weight")
+"""Read as ``None`` when a graph lacks them, as PyG does."""
+
+
+class PyGBackend(Backend):
+    graph_classes = (Data, HeteroData)
+    feature_names: ClassVar = {"node": ("x",), "edge": ("edge_attr", "edge_weight")}
+    example_lambda = "lambda g: model(g.x, g.edge_index, g.batch)"
+
+    def describe(self, samples: Sequence[Any]) -> Schema:
+        return stores.describe(samples)
+
+    def read(self, native: Any, schema: Schema) -> Graph:
+        details: Details = schema.details  # type: ignore[assignment]
+        typed = {
+            "node": [store_of(native, key) for key in schema.node_types],
+            "edge": [store_of(native, key) for key in schema.edge_types],
+        }
+        edges = [stores.edges_of(*pair) for pair in zip(typed["edge"], details.adjacencies)]
+        counts = {
+            "node": tuple(_count_nodes(store) for store in typed["node"]),
+            "edge": tuple(index.shape[1] for index, _ in edges),
+        }
+        fields = {}
+        for field in schema.fields:
+            side, t, name = field
+            sparse = side == "edge" and name == details.adjacencies[t].name
+            value = edges[t][1] if sparse else typed[side][t].get(name)
+            if value is None or value.shape[:1] != (counts[side][t],):
+                found = "is missing" if value is None else f"has shape {list(value.shape)}"
+                raise InputError(
+                    f"{schema.label(field)} {found} on a graph with {counts[side][t]} {side}s"
+                )
+            fields[field] = value.detach()
+        graphs, batch = 1, None
+        vectors = [store.get("batch") for store in typed["node"]]
+        # A sampler's batch is one graph, even when it tells its seed nodes apart.
+        if all(vector is not None for vector in vectors) and not details.sampling:
+            batch = join(vectors).long()
+            graphs = native.num_graphs if isinstance(native, Batch) else int(batch.max()) + 1
+        origins = [(native, position) for position in range(graphs)]
+        return Graph(schema, counts["node"], tuple(i for i, _ in edges), fields, origins, batch)
+
+    def build(self, graph: Graph, masks: EdgeMasks | None, links: Tensor | None) -> Any:
+        schema = graph.schema
+        details: Details = schema.details  # type: ignore[assignment]
+        data = Batch(_base_cls=details.graph_class)
+        data._num_graphs = graph.num_graphs
+        for key in details.stored_order:
+            store_of(data, key)
+        batches = graph.node_graph.split(list(graph.node_counts))
+        for key, count, batch in zip(schema.node_types, graph.node_counts, batches):
+            store = store_of(data, key)
+            store.num_nodes, store.batch = count, batch.clone()
+            store.ptr = F.pad(batch.bincount(minlength=graph.num_graphs).cumsum(0), (1, 0))
+        for (side, t, name), value in graph.fields.items():
+            store_of(data, schema.types(side)[t])[name] = value
+        for t, (key, adjacency) in enumerate(zip(schema.edge_types, details.adjacencies)):
+            store_of(data, key)[adjacency.name] = _adjacency(graph, t, adjacency)
+        for key, name, hops in details.sampling:
+            # Every node counts as a seed, so the model trims and slices nothing away.
+            store = store_of(data, key)
+            count = store.num_edges if name.endswith("edges") else store.num_nodes
+            store[name] = [count] + [0] * (hops - 1) if hops else count
+        if schema.others:
+            source = _originals(graph)
+            for key, name in schema.others:  # type: ignore[misc]
+                value = store_of(source, key)[name]
+                store_of(data, key)[name] = value.clone() if isinstance(value, Tensor) else value
+        if links is not None:
+            for key in (None, *schema.edge_types):
+                store_of(data, key).edge_label_index = links
+        return data
+
+    def bind(self, schema: Schema, names: Sequence[str], required: int) -> dict[str, Getter]:
+        details: Details = schema.details  # type: ignore[assignment]
+        offered = {field.name for field in schema.fields} | {"batch", "ptr"}
+        offered |= {adjacency.name for adjacency in details.adjacencies}
+        shared = {name for key, name in schema.others if key is None}  # type: ignore[misc]
+        offered |= {name for key, name in schema.others if key is not None}  # type: ignore[misc]
+        sampling = {name for _, name, _ in details.sampling}
+        getters: dict[str, Getter] = {}
+        for position, name in enumerate(names):
+            field = name.removesuffix("_dict") if schema.heterogeneous else name
+            if field in ("edge_index", "adj_t", "adj") and field not in offered:
+                field = details.adjacencies[0].name if field != "adj" else field
+            if position == 0 and (field not in offered or name == "batch" or len(names) == 1):
+                getters[name] = _itself
+            elif field in offered:
+                getters[name] = partial(_collect if schema.heterogeneous else _attribute, field)
+            elif name in shared or name == "num_graphs":
+                getters[name] = partial(_attribute, name)
+            elif position < required and name in (*sampling, "batch_size", "num_nodes"):
+                getters[name] = partial(_attribute, name)
+            elif position < required and name in _OPTIONAL:
+                getters[name] = _nothing
+        return getters
+
+    def from_arguments(
+        self, x: Tensor, arguments: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Getter]]:
+        data, getters = Data(x=x), {"x": partial(_attribute, "x")}
+        for name, value in arguments.items():
+            if not isinstance(value, Tensor):
+                continue
+            is_index = value.dim() == 2 and len(value) == 2 and not value.is_floating_point()
+            if "edge_index" not in data and (is_index or value.layout != torch.strided):
+                data.edge_index, getters[name] = value, partial(_attribute, "edge_index")
+            elif name in ("batch", "edge_type", "pos", *_OPTIONAL):
+                data[name], getters[name] = value, partial(_attribute, name)
+        if "edge_index" not in data:
+            raise InputError(
+                "inputs is a tensor, so additional_forward_args must hold its edge_index or graph"
+            )
+        return data, getters  # type: ignore[return-value]
+
+    def from_tensors(self, edge_index: Tensor, x: Tensor, edge_attr: Tensor | None = None) -> Any:
+        return Data(x=x, edge_index=edge_index, edge_attr=edge_attr)
+
+    def is_message_passing(self, module: nn.Module) -> bool:
+        return isinstance(module, (MessagePassing, HeteroConv))
+
+    def overrides(self, module: nn.Module) -> dict[str, Any]:
+        return layers.overrides(module)
+
+    def masking(self, masks: EdgeMasks, modules: Sequence[nn.Module]) -> AbstractContextManager:
+        return layers.masking(masks, modules)
+
+
+def _itself(data: Any) -> Any:
+    return data
+
+
+def _nothing(data: Any) -> None:
+    return None
+
+
+def _attribute(name: str, data: Any) -> Any:
+    return getattr(data, name)
+
+
+def _collect(name: str, data: Any) -> Any:
+    return data.collect(name)
+
+
+def _count_nodes(store: Any) -> int:
+    x = store.get("x")
+    if isinstance(x, Tensor) and x.layout != torch.strided:
+        raise InputError("x is a sparse tensor: pass x.to_dense()")
+    return int(store.num_nodes or 0) if x is None else len(x)
+
+
+def _adjacency(graph: Graph, t: int, adjacency: Adjacency) -> Tensor:
+    index = graph.edge_indices[t]
+    if adjacency.layout == torch.strided:
+        return index.int() if adjacency.dtype == torch.int32 else index
+    source, target = graph.schema.end_types[t]
+    values = graph.fields[Field("edge", t, adjacency.name)]
+    shape = (graph.node_counts[target], graph.node_counts[source], *values.shape[1:])
+    matrix = torch.sparse_coo_tensor(index.flip(0), values, shape, check_invariants=False)
+    matrix = matrix.coalesce()
+    return (
+        matrix
+        if adjacency.layout == torch.sparse_coo
+        else matrix.to_sparse(layout=adjacency.layout)
+    )
+
+
+def _originals(graph: Graph) -> Any:
+    """The user's graphs, batched by PyG, for the attributes that only it can batch."""
+    first = graph.origins[0][0]
+    whole = [(id(first), n) for n in range(first.num_graphs if isinstance(first, Batch) else 1)]
+    if [(id(native), position) for native, position in graph.origins] == whole:
+        return first
+    return Batch.from_data_list(
+        [
+            native.get_example(position) if isinstance(native, Batch) else native
+            for native, position in graph.origins
+        ]
+    )

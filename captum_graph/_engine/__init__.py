@@ -1,0 +1,1 @@
+"""What all methods and metrics share: reading inputs, batching, cropping and self-checks."""

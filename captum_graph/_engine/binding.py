@@ -1,0 +1,101 @@
+"""Fills a model's parameters from a graph, by name."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from captum_graph.backend import Backend, Getter
+from captum_graph.errors import BindingError
+from captum_graph.graph import Schema
+
+_LINKS = "edge_label_index"
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def parameters_of(model: Callable[..., Any]) -> list[Parameter]:
+    model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+    if isinstance(model, torch.jit.ScriptModule):
+        kind = Parameter.POSITIONAL_OR_KEYWORD
+        return [
+            Parameter(a.name, kind, default=None if a.has_default_value() else Parameter.empty)
+            for a in model.forward.schema.arguments[1:]
+        ]
+    if not callable(model):
+        raise BindingError(f"the model must be a module or a function, not {type(model).__name__}")
+    function = model.forward if isinstance(model, nn.Module) else model
+    return list(inspect.signature(function).parameters.values())
+
+
+@dataclass
+class Binding:
+    """Where each argument comes from. A getter receives the built graph; ``None`` is the links."""
+
+    positional: list[Getter | None]
+    keywords: dict[str, Getter | None]
+
+    def arguments(self, native: Any, links: Tensor | None) -> tuple[list[Any], dict[str, Any]]:
+        def value(getter: Getter | None) -> Any:
+            return links if getter is None else getter(native)
+
+        return (
+            [value(getter) for getter in self.positional],
+            {name: value(getter) for name, getter in self.keywords.items()},
+        )
+
+
+def constant(value: Any) -> Getter:
+    return lambda _: value
+
+
+def bind(
+    model: Callable[..., Any], backend: Backend, schema: Schema, extra: Sequence[Any], links: bool
+) -> Binding:
+    """Bind by name, then give the links and ``extra`` to the parameters that are left."""
+    everything = parameters_of(model)
+    named = [p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if not named:
+        return Binding([lambda native: native, *map(constant, extra), *[None] * links], {})
+    required = [p.name for p in named if p.default is p.empty]
+    names = required + [p.name for p in named if p.name not in required]
+    getters: dict[str, Getter | None] = {}
+    if links and len(named) > 1:
+        positional = [p.name for p in named if p.kind in _POSITIONAL]
+        last = [name for name in positional if name in required][1:] or positional
+        if _LINKS in names:
+            getters[_LINKS] = None
+        else:
+            # The last required parameter, unless the graph fills it, or else the very last.
+            filled = last[-1] in backend.bind(schema, names, len(required))
+            if not filled or positional[-1] not in required:
+                getters[positional[-1] if filled else last[-1]] = None
+    names = [name for name in names if name not in getters]
+    getters |= backend.bind(schema, names, sum(name in required for name in names))
+    unbound = [p.name for p in named if p.name not in getters]
+    getters |= {name: constant(value) for name, value in zip(unbound, extra)}
+    surplus = [constant(value) for value in extra[len(unbound) :]]
+    missing = [name for name in required if name not in getters]
+    if missing:
+        fields = sorted({field.name for field in schema.fields})
+        raise BindingError(
+            f"cannot fill the model's parameter {', '.join(map(repr, missing))} from a graph with "
+            f"the fields {fields}. Pass a function of the graph instead of the model, such as "
+            f"`{backend.example_lambda}`, or give the value in additional_forward_args"
+        )
+    if surplus and not any(p.kind == p.VAR_POSITIONAL for p in everything):
+        raise BindingError(
+            f"additional_forward_args holds {len(extra)} values, but the graph leaves only "
+            f"{len(unbound)} of the model's parameters to fill"
+        )
+    leading: list[Getter | None] = []
+    for parameter in named:
+        if parameter.kind not in _POSITIONAL or parameter.name not in getters:
+            break
+        leading.append(getters.pop(parameter.name))
+    return Binding(leading + surplus, getters)

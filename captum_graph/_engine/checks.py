@@ -1,0 +1,148 @@
+"""Self-checks: masks against real deletion, and unions against single examples."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from captum_graph._engine.examples import Examples
+from captum_graph._engine.runner import Masking, Runner
+from captum_graph._engine.survey import Profile, agree
+from captum_graph.errors import CaptumGraphWarning, SlowPathWarning, UnsupportedModelError
+
+_DELETION_RATES = (0.5, 0.15, 0.85, 0.5, 0.3, 0.7)
+_MANY_EDGES = 256
+_INSTEAD = (
+    "Use a method that deletes edges for real (Occlusion, ShapleyValues, SubgraphX, LinearTAGE), "
+    'or explain features with wrt="node_features"'
+)
+
+
+def warn_once(
+    profile: Profile, message: str, category: type[CaptumGraphWarning] = SlowPathWarning
+) -> None:
+    if message not in profile.passed:
+        profile.passed.add(message)
+        warnings.warn(message, category, stacklevel=2)
+
+
+def chance(count: int, seed: int, device: torch.device) -> Tensor:
+    """Uniform numbers that leave the global generator alone."""
+    return torch.rand(count, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def deletable(examples: Examples, rate: float, seed: int) -> Tensor:
+    """A random choice among the explained edges."""
+    draws = chance(examples.graph.num_edges, seed, examples.graph.device)
+    return (draws < rate) & (examples.edge_place >= 0)
+
+
+@torch.no_grad()
+def check_masks(runner: Runner, profile: Profile, examples: Examples, masking: Masking) -> None:
+    """Raise unless a 0/1 mask equals deletion. Runs again when a new kind of edge turns up."""
+    if examples.num_units == 0:
+        return
+    traits = _traits(examples)
+    if traits <= profile.passed:
+        return
+    problem = _mask_problem(runner, profile, examples)
+    if problem and masking == "message" and _messages_are_covered(runner, profile, examples):
+        problem = None
+    if problem:
+        raise UnsupportedModelError(f"{problem}. {_INSTEAD}")
+    profile.passed |= traits
+
+
+def _traits(examples: Examples) -> set[str]:
+    source, target = examples.graph.ends
+    keys = source * examples.graph.num_nodes + target
+    found = {
+        "edges": True,
+        "several edges": examples.num_units >= 8,
+        "many edges": examples.num_units >= _MANY_EDGES,
+        "loops": (source == target).any(),
+        "parallel edges": len(keys.unique()) < len(keys),
+    }
+    return {trait for trait, present in found.items() if present}
+
+
+def _mask_problem(runner: Runner, profile: Profile, examples: Examples) -> str | None:
+    rates = _DELETION_RATES[:2] if examples.num_units >= _MANY_EDGES else _DELETION_RATES
+    scale, failure, compared = runner.outputs(examples), None, False
+    for seed, rate in enumerate(rates):
+        deleted = deletable(examples, rate, seed)
+        try:
+            expected = runner.outputs(examples.without(deleted))
+        except Exception as error:
+            failure = error
+            continue
+        try:
+            masked = runner.outputs(examples, (~deleted).to(profile.dtype), sanitise=True)
+        except Exception as error:
+            return f"masks cannot follow this model's edges ({type(error).__name__}: {error})"
+        if not agree(masked, expected, torch.cat([scale, expected])):
+            gap = float((masked - expected).abs().max())
+            return (
+                f"masks cannot follow this model's edges: a 0/1 mask is off by {gap:.2g} from "
+                "really deleting them. The usual causes are aggregation that sorts or steps "
+                "through neighbours (median, LSTM), a reduction over all edges at once, and "
+                "TorchScript or compiled operators"
+            )
+        compared = compared or bool(deleted.any())
+    if failure is not None and not compared:
+        raise UnsupportedModelError(
+            f"the model fails when edges are deleted ({type(failure).__name__}: {failure}). "
+            "Keep every per-edge tensor on the graph, under a name that starts with 'edge_', so "
+            "that it loses rows with the edges"
+        ) from failure
+    return None
+
+
+def _messages_are_covered(runner: Runner, profile: Profile, examples: Examples) -> bool:
+    """With every message scaled to 0, it must not matter who sent it."""
+    graph = examples.graph
+    rewired = []
+    for index, owner in zip(graph.edge_indices, examples.edge_owner.split(list(graph.edge_counts))):
+        shuffled = (owner + chance(len(owner), 0, graph.device).double()).argsort()
+        senders = index[0].index_copy(0, owner.argsort(stable=True), index[0, shuffled])
+        rewired.append(torch.stack([senders, index[1]]))
+    other = replace(examples, graph=replace(graph, edge_indices=tuple(rewired)))
+    silent = torch.zeros(graph.num_edges, dtype=profile.dtype, device=graph.device)
+    try:
+        return agree(*(runner.outputs(each, silent, "message") for each in (examples, other)))
+    except Exception:
+        return False
+
+
+@torch.no_grad()
+def check_unions(runner: Runner, profile: Profile, examples: Examples) -> bool:
+    """Whether the model treats each part of a union as it would alone."""
+    check = "union of several" if examples.size > 1 else "union of copies"
+    if not profile.batchable or {check, "union of several"} & profile.passed:
+        return profile.batchable
+    if runner.level == "rows" or examples.graph.num_graphs != examples.size:
+        return False
+    sizes = examples.node_owner.bincount(minlength=examples.size)
+    chosen = torch.stack([sizes.argmin(), sizes.argmax(), sizes.new_tensor(examples.size // 2)])
+    try:
+        sample = examples.select(chosen)
+        # Copies of one graph would hide statistics that are taken over the batch.
+        if examples.size == 1:
+            sample = sample.without(deletable(sample, 0.3, 0) & (sample.edge_owner > 0))
+        alone = torch.cat([runner.outputs(part) for part in sample.split(1, 1)])
+        profile.batchable = agree(runner.outputs(sample), alone)
+    except Exception:
+        profile.batchable = False
+    profile.passed.add(check)
+    return profile.batchable
+
+
+def warn_unbatchable(profile: Profile) -> None:
+    warn_once(
+        profile,
+        "the model's output for a graph changes when other graphs share its batch, so examples "
+        "run one at a time. To regain the speed, pool and normalise per graph, using `batch`",
+    )

@@ -1,0 +1,112 @@
+"""Holds the user's model in eval mode for a while, and puts everything back."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+# Modules and the global generator are shared, so two threads take turns.
+_TURN = threading.RLock()
+
+
+def reachable_modules(value: Any, depth: int = 4) -> list[nn.Module]:
+    """The modules that a callable is, belongs to, or names."""
+    if isinstance(value, nn.Module):
+        return [value]
+    held: list[Any] = []
+    if inspect.ismethod(value):
+        held = [value.__self__]
+    elif isinstance(value, partial):
+        held = [value.func, *value.args, *value.keywords.values()]
+    elif inspect.isfunction(value):
+        held = [value.__globals__.get(name) for name in value.__code__.co_names]
+        held += value.__defaults__ or ()
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # The variable is not bound yet.
+                held.append(cell.cell_contents)
+    elif isinstance(value, (list, tuple, dict)):
+        parts = value.values() if isinstance(value, dict) else value
+        held = [part for part in parts if isinstance(part, nn.Module)]
+    elif callable(value) and not inspect.isclass(value):
+        held = list(getattr(value, "__dict__", {}).values())
+    return [module for part in held if depth for module in reachable_modules(part, depth - 1)]
+
+
+class Guard:
+    """The modules that are being explained, and what they were like before."""
+
+    def __init__(self) -> None:
+        self.modules: list[nn.Module] = []
+        self._overrides: Callable[[nn.Module], dict[str, Any]] = lambda module: {}
+        self._saved: dict[int, tuple[bool, dict[str, Any], dict[str, Any]]] = {}
+        self._thread: int | None = None
+
+    def adopt(self, model: Any) -> None:
+        for root in reachable_modules(model):
+            if id(root) in self._saved:
+                continue
+            new = [module for module in root.modules() if id(module) not in self._saved]
+            for module in new:
+                state = (module.training, dict(vars(module)), dict(module._buffers.items()))
+                self._saved[id(module)] = state
+            self.modules += new
+            root.eval()
+            self._override(new)
+
+    def override_with(self, overrides: Callable[[nn.Module], dict[str, Any]]) -> None:
+        """Set the attributes that a backend asks for, on adopted modules and those to come."""
+        self._overrides = overrides
+        self._override(self.modules)
+
+    def _override(self, modules: list[nn.Module]) -> None:
+        for module in modules:
+            for name, value in self._overrides(module).items():
+                setattr(module, name, value)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Adopt any module that this thread calls, however it was hidden."""
+        outer, self._thread = self._thread, threading.get_ident()
+        try:
+            yield
+        finally:
+            self._thread = outer
+
+    def _before_forward(self, module: nn.Module, _: Any) -> None:
+        if id(module) not in self._saved and self._thread == threading.get_ident():
+            self.adopt(module)
+
+    def _restore(self) -> None:
+        for module in self.modules:
+            training, attributes, buffers = self._saved[id(module)]
+            for name in vars(module).keys() - attributes.keys():
+                del vars(module)[name]
+            vars(module).update(attributes)
+            for name, buffer in buffers.items():
+                module._buffers[name] = buffer
+            module.training = training
+
+
+@contextmanager
+def guarded(gradients: bool) -> Iterator[Guard]:
+    """On any exit, adopted modules and the global generators are as they were."""
+    guard = Guard()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with _TURN, ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(gradients))
+        stack.callback(guard._restore)
+        stack.enter_context(register_module_forward_pre_hook(guard._before_forward))
+        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield guard

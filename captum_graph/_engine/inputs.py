@@ -1,0 +1,170 @@
+"""Turns whatever the user passed into a stream of validated graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import data
+
+from captum_graph._engine.binding import Binding, constant, parameters_of
+from captum_graph.backend import Backend, backend_for, backend_named
+from captum_graph.errors import InputError
+from captum_graph.graph import Field, Graph, Schema, union
+
+_SAMPLES = 8
+_RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+
+
+class Inputs:
+    """One graph or batch (``single``), or any iterable of them."""
+
+    def __init__(self, given: Any, ordered: bool = True) -> None:
+        if ordered and _shuffles(given):
+            raise InputError(
+                "the loader shuffles, so scores could not be matched to graphs: "
+                "pass shuffle=False, or the dataset itself"
+            )
+        self.single = is_one_graph(given)
+        self._items = [given] if self.single else given
+        if isinstance(given, (str, bytes, dict, Tensor)) or not (
+            isinstance(self._items, Iterable) or hasattr(given, "__getitem__")
+        ):
+            raise InputError(
+                "inputs must be a PyG or DGL graph, or a list, dataset or loader of them, "
+                f"not {type(given).__name__}"
+            )
+        natives = map(_graph_in, self._items)
+        self.samples = list(islice(natives, _SAMPLES))
+        self._unread: Iterator[Any] | None = chain(self.samples, natives)
+
+    @property
+    def backend(self) -> Backend:
+        backend = backend_for(self.samples[0])
+        assert backend is not None
+        return backend
+
+    @property
+    def rereadable(self) -> bool:
+        return isinstance(self._items, Sized)
+
+    @property
+    def expected_graphs(self) -> int | None:
+        """For the progress bar."""
+        items = getattr(self._items, "dataset", self._items)
+        return len(items) if isinstance(items, Sized) and not self.single else None
+
+    def blocks(self, schema: Schema, read: Collection[Field], budget: int) -> Iterator[Graph]:
+        """Unions of consecutive items, each of at least ``budget`` nodes and edges but the last."""
+        natives, self._unread = self._unread or map(_graph_in, self._items), None
+        backend, pending, cost, position = self.backend, [], 0, 0
+        for native in natives:
+            if not isinstance(native, backend.graph_classes):
+                raise InputError(f"inputs mix {type(native).__name__} with other kinds of graph")
+            graph = backend.read(native, schema)
+            pending.append(graph)
+            cost += graph.num_nodes + graph.num_edges
+            if cost >= budget:
+                yield validated_union(pending, read, position)
+                position += sum(graph.num_graphs for graph in pending)
+                pending, cost = [], 0
+        if pending:
+            yield validated_union(pending, read, position)
+
+
+def _shuffles(loader: Any) -> bool:
+    if not isinstance(loader, data.DataLoader):
+        return False
+    samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", loader.batch_sampler))
+    return any(
+        isinstance(sampler, _RANDOM_SAMPLERS) or getattr(sampler, "shuffle", False)
+        for sampler in samplers
+    )
+
+
+def is_one_graph(value: Any) -> bool:
+    """A graph, a batch, or a tuple such as ``(smiles, graph, label)``."""
+    if not isinstance(value, tuple) or len(value) < 2:
+        return backend_for(value) is not None
+    return sum(backend_for(part) is not None for part in value) == 1
+
+
+def _graph_in(item: Any) -> Any:
+    parts = item if isinstance(item, (tuple, list)) else (item,)
+    graphs = [part for part in parts if backend_for(part) is not None]
+    if len(graphs) != 1:
+        raise InputError(
+            f"each item of inputs must be, or hold, one PyG or DGL graph, but a "
+            f"{type(item).__name__} holds {len(graphs)}"
+        )
+    return graphs[0]
+
+
+def validated_union(graphs: Sequence[Graph], read: Collection[Field], position: int = 0) -> Graph:
+    """Join graphs, and refuse them if they are broken. ``read`` are the fields that matter."""
+    try:
+        joined = union(graphs)
+    except RuntimeError as error:
+        raise InputError(
+            f"the graphs from number {position} on differ in device, or in the width of a "
+            f"field: {error}"
+        ) from error
+    schema = joined.schema
+    for t, (index, ends) in enumerate(zip(joined.edge_indices, schema.end_types)):
+        # An edge past the end of its own graph would land in the next one.
+        edge_counts = index.new_tensor([graph.edge_counts[t] for graph in graphs])
+        node_counts = index.new_tensor([[g.node_counts[end] for g in graphs] for end in ends])
+        item = torch.repeat_interleave(edge_counts) if len(graphs) > 1 else edge_counts.new_zeros(1)
+        local = index - (node_counts.cumsum(1) - node_counts)[:, item]
+        outside = (local < 0) | (local >= node_counts[:, item])
+        if outside.any():
+            row, edge = outside.nonzero()[0].tolist()
+            culprit = int(item[min(edge, len(item) - 1)])
+            number = position + sum(graph.num_graphs for graph in graphs[:culprit])
+            raise InputError(
+                f"edge_index of graph {number} refers to node {int(local[row, edge])}, "
+                f"but there are only {int(node_counts[row, culprit])} nodes"
+            )
+    if any(graph.batch is not None for graph in graphs):
+        source, target = joined.node_graph[joined.ends]
+        if (source != target).any():
+            raise InputError("edge_index joins nodes of different graphs in the batch")
+    for field in read:
+        values = joined.fields[field]
+        if values.is_floating_point() and not values.sum().isfinite():
+            bad = (~values.isfinite()).nonzero()
+            if len(bad) > 0:
+                flat = joined.offsets(field.side)[field.type] + int(bad[0, 0])
+                node = flat if field.side == "node" else joined.ends[0, flat]
+                raise InputError(
+                    f"{schema.label(field)} of graph {position + int(joined.node_graph[node])} "
+                    "holds NaN or infinity"
+                )
+    return joined
+
+
+def captum_call(model: Callable[..., Any], x: Tensor, extra: Sequence[Any]) -> tuple[Any, Binding]:
+    """The graph behind ``attribute(x, additional_forward_args=...)``, and how to pass it on."""
+    names = [p.name for p in parameters_of(model) if p.kind != p.VAR_POSITIONAL][1:]
+    names += [f"argument {number}" for number in range(len(names), len(extra))]
+    arguments = dict(zip(names, extra))
+    backend = next(filter(None, map(backend_for, extra)), None)
+    backend = backend or backend_named("torch_geometric")
+    assert backend is not None
+    native, getters = backend.from_arguments(x.detach(), arguments)
+    rest = [getters.get(name, constant(value)) for name, value in arguments.items()]
+    return native, Binding([getters["x"], *rest], {})
+
+
+def as_ids(value: Any, name: str, device: torch.device) -> Tensor:
+    """Read ``index=``, ``links=`` or ``target=`` as whole numbers."""
+    try:
+        ids = torch.as_tensor(value, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be made of integers, not {value!r}") from error
+    if ids.is_floating_point() and (ids != ids.round()).any():
+        raise InputError(f"{name} must be made of integers, not {value!r}")
+    return ids.long()

@@ -1,0 +1,176 @@
+"""Converts between rows of examples and tensors shaped like the user's input."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from captum_graph._engine.job import Job, free_memory
+from captum_graph._engine.variables import Piece, Variables, Wrt, side_of
+from captum_graph._ragged import rank_within
+from captum_graph.errors import InputError, TooLargeError
+from captum_graph.graph import join
+
+
+def _positions(variables: Variables, piece: Piece) -> Tensor:
+    """Where the piece's rows lie in a single input, within their type."""
+    side, examples = side_of(piece.wrt), variables.examples
+    flat = examples.source(side)[piece.rows + examples.graph.offsets(side)[piece.type]]
+    return flat - variables.job.sample.offsets(side)[piece.type]
+
+
+@dataclass
+class _Column:
+    """The scores of one kind and type so far."""
+
+    values: list[Tensor] = field(default_factory=list)
+    owners: list[Tensor] = field(default_factory=list)
+    positions: list[Tensor] = field(default_factory=list)
+
+
+class Results:
+    """Collects ``[K, rows, ...]`` scores, chunk by chunk."""
+
+    def __init__(
+        self, job: Job, wrt: Sequence[Wrt], keep_first_dimension: bool, expected: int | None
+    ) -> None:
+        self.expected = expected
+        self.job, self.wrt, self.keep_first_dimension = job, wrt, keep_first_dimension
+        self.count = 0
+        self._columns: dict[tuple[Wrt, int], _Column] = {}
+
+    def add(self, variables: Variables, scores: Tensor, additive: bool) -> None:
+        examples = variables.examples
+        self.check_room(variables, len(scores))
+        for piece, values in zip(variables.pieces, variables.to_rows(scores, additive)):
+            column = self._columns.setdefault((piece.wrt, piece.type), _Column())
+            if self.job.inputs.single:
+                column.values.append(values)
+                column.owners.append(piece.owner + self.count)
+                column.positions.append(_positions(variables, piece))
+                continue
+            side = side_of(piece.wrt)
+            owner = examples.owner(side).split(list(examples.graph.counts(side)))[piece.type]
+            full = _spread(values, piece.rows, len(owner))
+            full = full.index_select(1, owner.argsort(stable=True))
+            column.values += full.split(owner.bincount(minlength=examples.size).tolist(), dim=1)
+        self.count += examples.size
+
+    def check_room(self, variables: Variables, targets: int = 1) -> None:
+        """Estimate the whole result from the first chunk."""
+        examples = self.expected
+        if examples is None or self.count > 0:
+            return
+        sparse = self.job.focus is not None
+        element = torch.finfo(self.job.profile.dtype).bits // 8
+        per_target = sum(len(p.rows) * (p.width * element + 24 * sparse) for p in variables.pieces)
+        needed = 2 * targets * per_target * examples / variables.examples.size
+        if needed > 2**28 and needed > (free := free_memory(self.job.sample.device)):
+            raise TooLargeError(
+                f"the scores of {examples:,} examples and {targets} targets need about "
+                f"{needed / 2**30:.1f} GiB, but {free / 2**30:.1f} GiB are free. Explain fewer "
+                "examples or targets per call"
+            )
+
+    def finish(self) -> list[Any]:
+        """One result for each kind in ``wrt``."""
+        return [self._finish(kind) for kind in self.wrt]
+
+    def _finish(self, wrt: Wrt) -> Any:
+        schema, side = self.job.sample.schema, side_of(wrt)
+        by_type = {
+            schema.types(side)[t]: self._assemble(column, self.job.sample.counts(side)[t])
+            for (kind, t), column in self._columns.items()
+            if kind == wrt
+        }
+        if not schema.heterogeneous:
+            return next(iter(by_type.values()))
+        if self.job.inputs.single:
+            return by_type
+        return [dict(zip(by_type, of_graph)) for of_graph in zip(*by_type.values())]
+
+    def _assemble(self, column: _Column, count: int) -> Any:
+        keep = self.keep_first_dimension
+        if not self.job.inputs.single:
+            # A view would keep, and save, its whole chunk.
+            return [(values if keep else values[0]).clone() for values in column.values]
+        values, positions = join(column.values, dim=1), join(column.positions)
+        if self.job.focus is None or self.job.focus.lone:
+            dense = _spread(values, positions, count)
+            return dense if keep else dense[0]
+        indices = torch.stack([join(column.owners), positions]).repeat(1, len(values))
+        shape = (self.count, count, *values.shape[2:])
+        if keep:
+            first = torch.arange(len(values), device=values.device).repeat_interleave(
+                len(positions)
+            )
+            indices, shape = torch.cat([first[None], indices]), (len(values), *shape)
+        flat = values.flatten(0, 1)
+        return torch.sparse_coo_tensor(indices, flat, shape, check_invariants=False).coalesce()
+
+
+def _spread(values: Tensor, positions: Tensor, count: int) -> Tensor:
+    return values.new_zeros(len(values), count, *values.shape[2:]).index_copy_(1, positions, values)
+
+
+def read_rows(given: Any, name: str, variables: Variables, piece: Piece, start: int) -> Tensor:
+    """The piece's rows of something shaped like a result, for the examples from ``start`` on."""
+    job, examples, side = variables.job, variables.examples, side_of(piece.wrt)
+    like = {"dtype": job.profile.dtype, "device": examples.graph.device}
+
+    def of_type(value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        key = examples.graph.schema.types(side)[piece.type]
+        if key not in value:
+            raise InputError(f"{name} has no entry for {key!r}")
+        return value[key]
+
+    def fitted(value: Any, *shape: int) -> Tensor:
+        value = torch.as_tensor(of_type(value)).detach().to(**like)  # type: ignore[call-overload]
+        shape = (*shape, *piece.shape)
+        if value.is_sparse and value.shape == shape:
+            return value
+        if (
+            value.is_sparse
+            or (value.shape != shape and name == "scores")
+            or not _fits(value, shape)
+        ):
+            raise InputError(f"{name} has shape {tuple(value.shape)}, but {shape} is needed")
+        return value.expand(shape)
+
+    if isinstance(given, Real) or (not job.inputs.single and not isinstance(given, Sequence)):
+        return fitted(given, len(piece.rows))
+    if not job.inputs.single:
+        if len(given) < start + examples.size:
+            raise InputError(f"{name} has {len(given)} entries, but there are more graphs")
+        owner = examples.owner(side).split(list(examples.graph.counts(side)))[piece.type]
+        counts = owner.bincount(minlength=examples.size)
+        values = torch.cat([fitted(given[start + i], n) for i, n in enumerate(counts.tolist())])
+        order = (counts.cumsum(0) - counts)[owner] + rank_within(owner, examples.size)
+        return values[order[piece.rows]]
+    count, positions = job.sample.counts(side)[piece.type], _positions(variables, piece)
+    per_target = torch.as_tensor(of_type(given)).dim() > 1 + len(piece.shape)
+    if job.focus is None or not per_target:
+        return fitted(given, count)[positions]
+    values = fitted(given, job.focus.nodes.shape[1], count)
+    if not values.is_sparse:
+        return values[piece.owner + start, positions]
+    values = values.coalesce()
+    stored = torch.cat(
+        [values.indices()[0] * count + values.indices()[1], positions.new_full((1,), 2**62)]
+    )
+    wanted = (piece.owner + start) * count + positions
+    found = torch.searchsorted(stored, wanted)
+    padded = torch.cat([values.values(), values.values().new_zeros(1, *piece.shape)])
+    return padded[torch.where(stored[found] == wanted, found, -1)]
+
+
+def _fits(value: Tensor, shape: tuple[int, ...]) -> bool:
+    pairs = zip(value.shape[::-1], shape[::-1])
+    return value.dim() <= len(shape) and all(have in (1, need) for have, need in pairs)

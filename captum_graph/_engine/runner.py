@@ -1,0 +1,162 @@
+"""Calls the user's model on graphs that we built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from captum_graph._engine.binding import Binding
+from captum_graph._engine.examples import Examples
+from captum_graph._engine.guard import Guard
+from captum_graph.backend import Backend
+from captum_graph.errors import BindingError, InputError
+from captum_graph.graph import Field, Graph, join
+from captum_graph.masking import CodeGates, EdgeMasks
+
+Level = Literal["graph", "node", "link", "rows"]
+"""What the model returns a row for. ``"rows"`` is Captum's way: whatever comes, summed."""
+
+Masking = Literal["delete", "message"]
+
+
+@dataclass
+class Runner:
+    model: Callable[..., Any]
+    backend: Backend
+    binding: Binding
+    level: Level
+    guard: Guard
+
+    def call(
+        self,
+        graph: Graph,
+        links: Tensor | None = None,
+        masks: EdgeMasks | None = None,
+        gates: CodeGates | None = None,
+    ) -> Any:
+        """One pass on the graph as it is. The model may write to it."""
+        with ExitStack() as stack:
+            stack.enter_context(self.guard.watching())
+            if masks is not None:
+                masks.follow(graph.edge_indices)
+                stack.enter_context(self.backend.masking(masks, self.guard.modules))
+                stack.enter_context(masks)
+            native = self.backend.build(graph, masks, links)
+            args, kwargs = self.binding.arguments(native, links)
+            if gates is not None:
+                stack.enter_context(gates)
+            return self.model(*args, **kwargs)
+
+    def outputs(
+        self,
+        examples: Examples,
+        mask: Tensor | None = None,
+        masking: Masking = "delete",
+        *,
+        fields: Mapping[Field, Tensor] | None = None,
+        gates: Mapping[Field, Tensor] | None = None,
+        sanitise: bool = False,
+    ) -> Tensor:
+        """``[examples, columns]``, with one mask value per edge, and fields replaced or gated."""
+        graph = private_copy(examples.graph, fields)
+        weights, scales = (mask, None) if masking == "delete" else (None, mask)
+        if weights is not None:
+            weights = weights.clamp(min=0)
+        if examples.multiplicity is not None:
+            weights = examples.multiplicity * (1.0 if weights is None else weights)
+        masks = None
+        if weights is not None or scales is not None:
+            masks = EdgeMasks(weights, scales, sanitise)
+        code_gates = CodeGates() if gates else None
+        for field, gate in (gates or {}).items():
+            assert code_gates is not None
+            code_gates.follow(graph.fields[field], gate)
+        return self.rows(self.call(graph, self.links(examples), masks, code_gates), examples)
+
+    def links(self, examples: Examples) -> Tensor | None:
+        return local_focus(examples) if self.level == "link" else None
+
+    def rows(self, output: Any, examples: Examples) -> Tensor:
+        """Pick each example's row out of what the model returned."""
+        graph, size = examples.graph, examples.size
+        if self.level == "node":
+            tables = [self.node_table(output, graph, t) for t in examples.focus_types]
+            picked = [table.index_select(0, i) for table, i in zip(tables, local_focus(examples))]
+            return join(picked, dim=1)
+        output = self.tensor(output)
+        if self.level == "rows":
+            return _as_rows(output)
+        if output.dim() < 2 and size == 1:
+            return output.reshape(1, -1)
+        if output.dim() == 0 or len(output) != size:
+            raise InputError(_wrong_rows(self.level, tuple(output.shape), graph, size))
+        return _as_rows(output)
+
+    def node_table(self, output: Any, graph: Graph, node_type: int) -> Tensor:
+        """The output's rows for the nodes of one type."""
+        name, count = graph.schema.node_types[node_type], graph.node_counts[node_type]
+        if isinstance(output, Mapping) and graph.schema.heterogeneous:
+            if output.get(name) is None:
+                raise InputError(f"the model has no output for the node type {name!r}")
+            output = output[name]
+        table = _as_rows(self.tensor(output))
+        if count == 1 and len(table) > 1 and table.shape[1] == 1:
+            return table.T  # The model squeezed its only row.
+        if len(table) > count or len(table) == graph.num_graphs < count:
+            raise InputError(
+                f"explaining nodes needs a row per node, but the model returned shape "
+                f"{tuple(output.shape)} for {count} nodes"
+            )
+        return table
+
+    def tensor(self, output: Any) -> Tensor:
+        if isinstance(output, Tensor) and output.is_floating_point():
+            return output
+        if isinstance(output, Mapping) and self.level == "graph":
+            hint = "; for a dict by node type, pass index=(node_type, nodes)"
+        else:
+            hint = ""
+        kind = output.dtype if isinstance(output, Tensor) else type(output).__name__
+        raise BindingError(
+            f"the model must return a floating-point tensor, not a {kind}. Pass a function that "
+            f"picks one, such as `{self.backend.example_lambda}[0]`{hint}"
+        )
+
+
+def private_copy(graph: Graph, fields: Mapping[Field, Tensor] | None = None) -> Graph:
+    """Models write to their inputs, so each pass gets its own."""
+    values = {**graph.fields, **(fields or {})}
+    return replace(
+        graph,
+        edge_indices=tuple(index.clone() for index in graph.edge_indices),
+        fields={field: value.clone() for field, value in values.items()},
+    )
+
+
+def local_focus(examples: Examples) -> Tensor:
+    """The target nodes, numbered within their types."""
+    assert examples.focus is not None
+    offsets = examples.graph.offsets("node")
+    return torch.stack([row - offsets[t] for row, t in zip(examples.focus, examples.focus_types)])
+
+
+def _as_rows(output: Tensor) -> Tensor:
+    return output.reshape(-1, 1) if output.dim() < 2 else output.flatten(1)
+
+
+def per_node_error(shape: tuple[int, ...]) -> str:
+    return (
+        f"the model returned shape {shape}, a row per node: say which nodes to explain with "
+        'index=, or which links with links= (and level="node" or "link" for a learned explainer)'
+    )
+
+
+def _wrong_rows(level: Level, shape: tuple[int, ...], graph: Graph, size: int) -> str:
+    if level == "graph" and shape[:1] in [(count,) for count in graph.node_counts]:
+        return per_node_error(shape)
+    return f"the model must return a row per {level}, but it returned shape {shape} for {size}"

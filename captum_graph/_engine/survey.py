@@ -1,0 +1,140 @@
+"""What one watched pass tells about a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from captum_graph._engine.examples import Examples
+from captum_graph._engine.neighbourhoods import Context, Reach
+from captum_graph._engine.runner import Runner, per_node_error, private_copy
+from captum_graph._replay.tape import leaves
+from captum_graph.errors import InputError, UnsupportedModelError
+from captum_graph.graph import Field, Schema
+
+
+@dataclass
+class Profile:
+    """What is known about one model on graphs of one schema. The checks add to it."""
+
+    schema: Schema
+    """Without the graph-level attributes, if the model does not need them."""
+    modules: list[nn.Module]
+    read: list[Field]
+    """The fields that the model looks at."""
+    weights: list[Tensor]
+    """The parameters and buffers that it uses."""
+    dtype: torch.dtype
+    width: int
+    """The widest row that it computes for a node or an edge."""
+    bytes_per_row: float
+    """What a pass allocates, per node or edge."""
+    reach: dict[tuple[int, ...], Reach] = field(default_factory=dict)
+    context: dict[tuple[int, ...], Context] = field(default_factory=dict)
+    batchable: bool = True
+    replayable: bool | None = None
+    passed: set[str] = field(default_factory=set)
+    """The checks that need not run again, and the warnings already given."""
+    codes: dict[Field, Tensor] | None = None
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, row_counts: set[int]) -> None:
+        super().__init__()
+        self.row_counts = row_counts
+        self.used: set[int] = set()
+        self.width = self.bytes = 0
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, (Tensor, tuple)) and func.__name__ not in ("__get__", "size"):
+            self.used.update(map(id, leaves((args, kwargs))))
+        if isinstance(result, Tensor) and result.layout == torch.strided and result._base is None:
+            if not any(result is value for value in args):
+                self.bytes += result.numel() * result.element_size()
+                if result.dim() > 1 and len(result) in self.row_counts and len(result) > 0:
+                    self.width = max(self.width, result.numel() // len(result))
+        return result
+
+
+def agree(actual: Tensor, expected: Tensor, scale: Tensor | None = None) -> bool:
+    """Equal up to rounding, wherever ``expected`` is finite."""
+    if actual.shape != expected.shape:
+        return False
+    finite = expected.isfinite()
+    if not finite.any():
+        return True
+    largest = (expected if scale is None else scale).nan_to_num(0, 0, 0).abs().max()
+    tolerance = torch.finfo(expected.dtype).eps ** 0.6 * largest
+    return bool(((actual - expected).abs() <= tolerance)[finite].all())
+
+
+@torch.no_grad()
+def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
+    """Run the model on ``sample``. Returns its profile, and its output."""
+    graph = private_copy(sample.graph)
+    watcher = _Watcher(set(graph.node_counts + graph.edge_counts))
+    with watcher:
+        output = runner.call(graph, runner.links(sample))
+    rows = runner.rows(output, sample)
+    if runner.level == "graph":
+        _refuse_row_per_node(runner, sample, output)
+    modules = list(runner.guard.modules)
+    owned = {id(t): t for module in modules for t in (*module.parameters(), *module.buffers())}
+    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in modules)
+    read = [f for f, value in graph.fields.items() if id(value) in watcher.used]
+    if scripted or not read:  # The model works out of sight.
+        read = [f for f in graph.fields if f.name in runner.backend.feature_names[f.side]]
+    features = [graph.fields[f][0].numel() for f in read if len(graph.fields[f])]
+    profile = Profile(
+        schema=_least_schema(runner, sample, rows),
+        modules=modules,
+        read=read,
+        weights=[tensor for key, tensor in owned.items() if scripted or key in watcher.used],
+        dtype=rows.dtype,
+        width=max(watcher.width, max(features, default=0) // 16, 16),
+        bytes_per_row=watcher.bytes / max(sample.cost, 1),
+    )
+    return profile, output
+
+
+def _least_schema(runner: Runner, sample: Examples, expected: Tensor) -> Schema:
+    """Labels and names are slow to batch, so they are left out unless they change the output."""
+    schema = sample.graph.schema
+    lean = replace(schema, others=())
+    try:
+        if agree(runner.outputs(replace(sample, graph=sample.graph.narrowed(lean))), expected):
+            return lean
+    except Exception:
+        if not schema.others:
+            raise
+    if not schema.others or not agree(runner.outputs(sample), expected):
+        raise UnsupportedModelError(
+            "the model gives different outputs for the same graph, even in eval mode. "
+            "Look for sampling, or for F.dropout without training=self.training"
+        )
+    return schema
+
+
+def _refuse_row_per_node(runner: Runner, sample: Examples, output: Tensor) -> None:
+    """A vector as long as there are nodes may be a graph's classes. One more node settles it."""
+    graph = sample.graph
+    if output.dim() == 0 or len(output) != graph.num_nodes or graph.schema.heterogeneous:
+        return
+    nodes = torch.arange(graph.num_nodes + 1, device=graph.device).clamp(max=graph.num_nodes - 1)
+    larger = graph.take(
+        nodes, torch.arange(graph.num_edges).to(nodes), graph.ends, None, graph.origins
+    )
+    try:
+        grew = len(runner.call(larger)) == len(nodes)
+    except Exception:  # A model for one size of graph.
+        return
+    if grew:
+        raise InputError(per_node_error(tuple(output.shape)))

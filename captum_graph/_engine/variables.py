@@ -1,0 +1,235 @@
+"""Lays out whatever is attributed as one flat vector, which is all that a method sees."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from captum_graph._engine.examples import Examples
+from captum_graph._engine.job import Job
+from captum_graph._engine.runner import private_copy
+from captum_graph._engine.tasks import check_choice
+from captum_graph._ragged import rank_within
+from captum_graph.errors import InputError
+from captum_graph.graph import Field, Side, join
+from captum_graph.masking import CodeGates
+
+Wrt = Literal["edges", "nodes", "node_features", "edge_features"]
+
+
+def side_of(wrt: Wrt) -> Side:
+    return "node" if wrt.startswith("node") else "edge"
+
+
+def check_wrt(wrt: Sequence[Wrt]) -> None:
+    for kind in wrt:
+        check_choice("wrt", kind, get_args(Wrt))
+    if not wrt or len(set(wrt)) < len(wrt):
+        raise InputError(f"wrt must name each thing once, not {tuple(wrt)}")
+
+
+def feature_fields(job: Job, side: Side, type: int) -> list[Field]:
+    """The field with the library's usual name if the model reads it, else all that it reads."""
+    read = [field for field in job.profile.read if field[:2] == (side, type)]
+    for name in job.runner.backend.feature_names[side]:
+        if Field(side, type, name) in read:
+            return [Field(side, type, name)]
+    return read
+
+
+@dataclass
+class Piece:
+    """One kind of variable, for the explained nodes or edges of one type."""
+
+    wrt: Wrt
+    type: int
+    rows: Tensor
+    """Numbered within the type."""
+    owner: Tensor
+    """The example of each row."""
+    fields: list[Field]
+    shape: tuple[int, ...]
+    """Of one row's values."""
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+
+class Variables:
+    """The vector for some examples: a stretch per kind and type, each in order of example.
+
+    Edges have one variable per unit, and so a single stretch for all their types.
+    """
+
+    def __init__(self, job: Job, examples: Examples, wrt: Sequence[Wrt]) -> None:
+        self.job, self.examples, self.wrt = job, examples, wrt
+        self.pieces = [piece for kind in wrt for piece in self._pieces(kind)]
+        self._stretches = [p for p in self.pieces if p.wrt != "edges" or p.type == 0]
+        self.sizes = [
+            examples.num_units if piece.wrt == "edges" else len(piece.rows) * piece.width
+            for piece in self._stretches
+        ]
+
+    def _pieces(self, wrt: Wrt) -> list[Piece]:
+        side, graph, pieces = side_of(wrt), self.examples.graph, []
+        counts = list(graph.counts(side))
+        sources = self.examples.source(side).split(counts)
+        for t, (source, owner) in enumerate(zip(sources, self.examples.owner(side).split(counts))):
+            fields = [] if wrt == "edges" else feature_fields(self.job, side, t)
+            shape: tuple[int, ...] = ()
+            if wrt.endswith("features"):
+                if not fields:
+                    continue
+                shapes = [tuple(graph.fields[field].shape[1:]) for field in fields]
+                shape = shapes[0] if len(fields) == 1 else (sum(map(math.prod, shapes)),)
+            rows = (source >= 0).nonzero().squeeze(1)
+            pieces.append(Piece(wrt, t, rows, owner[rows], fields, shape))
+        if wrt != "edges" and not any(piece.fields for piece in pieces):
+            raise InputError(f"wrt={wrt!r}, but the model reads no {side} features from the graph")
+        return pieces
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        """The point at which the model gives its own output."""
+        graph, parts = self.examples.graph, []
+        for piece, size in zip(self._stretches, self.sizes):
+            part = torch.ones(size, dtype=self.job.profile.dtype, device=graph.device)
+            if piece.wrt.endswith("features"):
+                columns = [
+                    torch.where(self._codes[f], 1, _matrix(graph.fields[f])[piece.rows]).to(part)
+                    for f in piece.fields
+                ]
+                part = join(columns, dim=1).flatten()
+            parts.append(part)
+        return join(parts)
+
+    @cached_property
+    def owner(self) -> Tensor:
+        """The example of each variable."""
+        return join(
+            [
+                self.examples.unit_owner if p.wrt == "edges" else p.owner.repeat_interleave(p.width)
+                for p in self._stretches
+            ]
+        )
+
+    @cached_property
+    def place(self) -> Tensor:
+        """The number of each variable within its example."""
+        return rank_within(self.owner, self.examples.size)
+
+    @cached_property
+    def _kind(self) -> Tensor:
+        """Each variable's position in ``Wrt``."""
+        kinds = self.owner.new_tensor([get_args(Wrt).index(p.wrt) for p in self._stretches])
+        return kinds.repeat_interleave(self.owner.new_tensor(self.sizes))
+
+    @property
+    def is_feature(self) -> Tensor:
+        return self._kind >= get_args(Wrt).index("node_features")
+
+    @property
+    def share_of_kind(self) -> Tensor:
+        """One over the number of variables of the same kind in the same example."""
+        group = self.owner * len(get_args(Wrt)) + self._kind
+        return 1 / group.bincount()[group].to(self.inputs.dtype)
+
+    def tile(self, points: Tensor) -> Tensor:
+        """``[copies, variables]`` as one point for ``examples.repeat(copies)``."""
+        return join([part.flatten() for part in points.split(self.sizes, dim=1)])
+
+    def to_rows(self, scores: Tensor, additive: bool) -> list[Tensor]:
+        """``[K, variables]`` as ``[K, rows, ...]`` per piece. Tied edges share or split a score."""
+        examples, values = self.examples, []
+        for piece, part in zip(self._stretches, scores.split(self.sizes, dim=1)):
+            if piece.wrt != "edges":
+                values.append(part.reshape(len(scores), len(piece.rows), *piece.shape))
+                continue
+            part = examples.on_edges(part / examples.unit_sizes if additive else part, 0.0)
+            typed = part.split(list(examples.graph.edge_counts), dim=1)
+            values += [typed[p.type][:, p.rows] for p in self.pieces if p.wrt == "edges"]
+        return values
+
+    def from_rows(self, values: Sequence[Tensor]) -> Tensor:
+        """The point that has the given ``[rows, ...]`` per piece. Tied edges are averaged."""
+        examples, parts = self.examples, []
+        on_edges = [value for p, value in zip(self.pieces, values) if p.wrt == "edges"]
+        for piece, value in zip(self.pieces, values):
+            if piece.wrt != "edges":
+                parts.append(value.flatten())
+            elif piece.type == 0:
+                units = examples.edge_unit[examples.edge_place >= 0]
+                total = value.new_zeros(examples.num_units).index_add(0, units, join(on_edges))
+                parts.append(total / examples.unit_sizes)
+        return join(parts)
+
+    def outputs(self, point: Tensor, sanitise: bool = False) -> Tensor:
+        """The model's outputs at a point."""
+        graph, mask = self.examples.graph, None
+        fields: dict[Field, Tensor] = {}
+        gates: dict[Field, Tensor] = {}
+        parts = point.split(self.sizes) if len(self.sizes) > 1 else [point]
+        # Node masks come last, since they scale the features.
+        for piece, part in sorted(zip(self._stretches, parts), key=lambda p: p[0].wrt == "nodes"):
+            if piece.wrt == "edges":
+                mask = self.examples.on_edges(part, 1.0)
+                continue
+            widths = [math.prod(graph.fields[field].shape[1:]) for field in piece.fields]
+            columns = part.view(len(piece.rows), piece.width)
+            per_field = (
+                [columns] * len(widths) if piece.wrt == "nodes" else columns.split(widths, 1)
+            )
+            for field, new in zip(piece.fields, per_field):
+                original, codes = graph.fields[field], self._codes[field]
+                if codes.any():
+                    ones = new.new_ones(_matrix(original).shape)
+                    old = _matrix(gates[field]) if field in gates else ones
+                    gates[field] = _update(old, piece, new, codes).view(original.shape)
+                if not codes.all():
+                    old = _matrix(fields.get(field, original))
+                    fields[field] = _update(old, piece, new, ~codes).view(original.shape)
+        return self.job.runner.outputs(
+            self.examples,
+            mask,
+            self.job.subject.masking,
+            fields=fields,
+            gates=gates,
+            sanitise=sanitise,
+        )
+
+    @property
+    def _codes(self) -> dict[Field, Tensor]:
+        """For each field, the columns that hold codes: integers, or floats that get embedded."""
+        profile = self.job.profile
+        if profile.codes is None:
+            graph, gates = private_copy(self.examples.graph), CodeGates()
+            for field in profile.read:
+                gates.follow(graph.fields[field], torch.ones_like(graph.fields[field].float()))
+            with torch.no_grad():
+                self.job.runner.call(graph, self.job.runner.links(self.examples), gates=gates)
+            profile.codes = {
+                field: _matrix(gates.embedded(graph.fields[field])).any(0)
+                | (not graph.fields[field].is_floating_point())
+                for field in profile.read
+            }
+        return profile.codes
+
+
+def _matrix(values: Tensor) -> Tensor:
+    return values.reshape(len(values), math.prod(values.shape[1:]))
+
+
+def _update(old: Tensor, piece: Piece, new: Tensor, columns: Tensor) -> Tensor:
+    """``old``, with the piece's rows replaced in the given columns, or scaled by a node mask."""
+    everything = len(piece.rows) == len(old)
+    current = old if everything else old.index_select(0, piece.rows)
+    new = new.to(old.dtype) * current if piece.wrt == "nodes" else new.to(old.dtype)
+    new = new if columns.all() else torch.where(columns, new, current)
+    return new if everything else old.index_copy(0, piece.rows, new)

@@ -1,0 +1,1 @@
+"""What the learned explainers share: embeddings, networks, training data and saved files."""

@@ -1,0 +1,146 @@
+"""Draws training examples from the user's graphs, and steps an optimiser through them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from captum_graph._engine.chunk import Chunk
+from captum_graph._engine.examples import Examples
+from captum_graph._engine.inputs import is_one_graph
+from captum_graph._engine.job import Job
+from captum_graph._engine.tasks import Targets
+from captum_graph._learning.views import View, Viewer
+from captum_graph.errors import InputError, UnsupportedModelError
+from captum_graph.graph import Graph
+
+MOST_EXAMPLES = 16_384
+_MOST_BYTES = 2**30
+"""Examples are prepared once and kept, so their number and size are bounded."""
+
+
+def shuffled(graphs: Any) -> Any:
+    """A dataset in random order, so that a large or sorted one is sampled evenly."""
+    indexable = isinstance(graphs, Sized) and hasattr(graphs, "__getitem__")
+    if not indexable or is_one_graph(graphs) or isinstance(graphs, _NOT_DATASETS):
+        return graphs
+    return Subset(graphs, torch.randperm(len(graphs)).tolist())
+
+
+_NOT_DATASETS = (DataLoader, IterableDataset, Tensor, str, dict)
+
+
+class Course:
+    """Batches of views. It draws from torch's generator, which ``fit`` has forked and seeded."""
+
+    def __init__(
+        self, job: Job, viewer: Viewer, links: bool, steps: int, batch_size: int, targets: Targets
+    ) -> None:
+        self.job, self.steps = job, steps
+        self._links, self._batch_size = links, batch_size
+        self._wanted = min(MOST_EXAMPLES, steps * batch_size)
+        self.batches: list[list[View]] = [[]]
+        count = size = 0
+        for examples in self._examples():
+            if examples.num_units == 0:
+                continue
+            if sum(view.chunk.size for view in self.batches[-1]) >= 0.75 * batch_size:
+                self.batches.append([])
+            view = viewer(Chunk(job, examples, targets=targets))
+            self.batches[-1].append(view)
+            count += examples.size
+            size += sum(value.nbytes for value in examples.graph.fields.values())
+            size += examples.cost * (100 + 2 * job.profile.width)
+            if count >= self._wanted or size >= _MOST_BYTES:
+                break
+        if count == 0:
+            raise InputError("fit needs at least one example with an edge")
+        self.visits = steps // len(self.batches)
+        """How often each batch will be trained on."""
+
+    @property
+    def sample(self) -> list[View]:
+        """Enough views to take statistics from."""
+        step = max(1, len(self.batches) // 16)
+        return [view for batch in self.batches[::step] for view in batch]
+
+    def _examples(self) -> Iterator[Examples]:
+        job = self.job
+        if job.runner.level == "graph":
+            for block in job.blocks():
+                examples = job.graphs(block)
+                for chosen in self._in_batches(torch.randperm(examples.size).to(block.device)):
+                    yield from job.passes(examples.select(chosen))
+            return
+        # Each graph gives a few targets in turn, so that all are heard from before the limit.
+        share = max(self._wanted // (job.inputs.expected_graphs or 1), 1)
+        streams = []
+        for graph in job.blocks(budget=0):
+            streams += [self._crops(graph, *choice) for choice in self._targets(graph, share)]
+            if len(streams) * share >= 4 * self._wanted:
+                break
+        while streams:
+            turns = [(stream, next(stream, None)) for stream in streams]
+            streams = [stream for stream, examples in turns if examples is not None]
+            yield from (examples for _, examples in turns if examples is not None)
+
+    def _in_batches(self, order: Tensor) -> tuple[Tensor, ...]:
+        return order.tensor_split(max(1, round(len(order) / self._batch_size)))
+
+    def _crops(self, graph: Graph, types: tuple[int, ...], focus: Tensor) -> Iterator[Examples]:
+        index = self.job.neighbourhoods(graph, types)
+        yield from self.job.crops(index, focus, most=self._batch_size)
+
+    def _targets(self, graph: Graph, count: int) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+        focus = self.job.focus
+        if focus is not None:
+            yield focus.types, focus.nodes[:, torch.randperm(focus.nodes.shape[1])[:count]]
+            return
+        offsets = graph.offsets("node")
+        for types in self.job.focus_choices(graph, self._links):
+            if not self._links:
+                nodes = torch.randperm(graph.node_counts[types[0]])[:count] + offsets[types[0]]
+                yield types, nodes[None].to(graph.device)
+                continue
+            # Half are edges and half are random pairs, since users explain both.
+            kinds = graph.type_of("node", graph.ends.contiguous())
+            links = graph.ends[:, (kinds[0] == types[0]) & (kinds[1] == types[1])]
+            links = links[:, torch.randperm(links.shape[1])[:count]]
+            links[1, 1::2] = links[1, torch.randperm(links.shape[1])[1::2]]
+            yield types, links
+
+    def train(
+        self, network: nn.Module, lr: float, loss: Callable[[list[View], float], Tensor]
+    ) -> None:
+        """Minimise ``loss(batch, progress)``, where progress runs from 0 to 1."""
+        parameters = list(network.parameters())
+        optimiser = torch.optim.Adam(parameters, lr=lr)
+        order: list[int] = []
+        with self.job.progress(self.steps, "step") as bar:
+            for step in range(self.steps):
+                order = order or torch.randperm(len(self.batches)).tolist()
+                progress = step / self.steps
+                optimiser.param_groups[0]["lr"] = lr * min(
+                    1, 2 * (1 - progress), 0.1 + 20 * progress
+                )
+                optimiser.zero_grad()
+                # Naming the inputs keeps gradients off the user's model.
+                loss(self.batches[order.pop()], progress).backward(inputs=parameters)
+                nn.utils.clip_grad_norm_(parameters, 1.0)
+                optimiser.step()
+                bar.update()
+        if not all(parameter.isfinite().all() for parameter in parameters):
+            raise UnsupportedModelError(
+                "training met NaN or infinity in the model's output or gradient. Look for a "
+                "square root, a norm or a division at 0 in the model"
+            )
+
+
+def random_like(values: Tensor, *shape: int) -> Tensor:
+    """Uniform numbers in (0, 1), drawn on the CPU so that all devices train alike."""
+    draws = torch.rand(shape or values.shape, dtype=torch.float32).clamp(min=1e-7)
+    return draws.to(values.device, values.dtype, non_blocking=True)

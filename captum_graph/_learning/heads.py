@@ -1,0 +1,81 @@
+"""A task's head, as a function of embeddings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from captum_graph._engine.binding import parameters_of
+from captum_graph._engine.tasks import Goal
+from captum_graph._learning.views import View, Viewer
+from captum_graph.errors import InputError, UnsupportedModelError
+
+
+class Head:
+    """Maps ``[rows, embedding]`` to ``[rows, columns]``. A link's row holds both of its ends."""
+
+    def __init__(self, function: Callable[..., Tensor], view: View, viewer: Viewer) -> None:
+        self._function, self._chunk = function, view.chunk
+        self._guard = view.chunk.job.runner.guard
+        self._guard.adopt(function)
+        examples = view.chunk.examples
+        self._widths = viewer.output_widths(examples) if len(examples.focus_types) == 2 else None
+        self.embeddings = view.chunk.outputs
+
+    def __call__(self, embeddings: Tensor) -> Tensor:
+        with self._guard.watching():
+            outputs = self._form(embeddings.clone())
+        rows = len(embeddings)
+        if not isinstance(outputs, Tensor) or (outputs.shape[:1] != (rows,) and rows > 1):
+            found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+            raise InputError(
+                f"the head must return a row for each of {rows} embeddings, not {found}"
+            )
+        return outputs.reshape(rows, -1)
+
+    @cached_property
+    def _form(self) -> Callable[[Tensor], Tensor]:
+        required = [p for p in parameters_of(self._function) if p.default is p.empty]
+        if self._widths is None or len(required) < 2:
+            return self._function
+        try:
+            if len(self._on_links(self.embeddings[:1].repeat(3, 1))) == 3:
+                return self._on_links
+        except Exception:  # So it takes the two ends.
+            pass
+        return lambda embeddings: self._function(*embeddings.split(self._widths, dim=1))
+
+    def _on_links(self, embeddings: Tensor) -> Tensor:
+        """Call a head that takes all the nodes' embeddings, and pairs of node numbers."""
+        examples, rows = self._chunk.examples, len(embeddings)
+        ends = embeddings.split(self._widths, dim=1)
+        links = torch.arange(2 * rows, device=embeddings.device).view(2, rows)
+        schema = examples.graph.schema
+        source, target = (schema.node_types[t] for t in examples.focus_types)
+        if source != target:
+            return self._function({source: ends[0], target: ends[1]}, links % rows)
+        table = torch.cat(ends)
+        return self._function({source: table} if schema.heterogeneous else table, links)
+
+    @cached_property
+    def _differentiable(self) -> tuple[Tensor, Tensor]:
+        point = self.embeddings.clone().requires_grad_()
+        return point, self(point)
+
+    @cached_property
+    def goals(self) -> list[Goal]:
+        return self._chunk.goals(self._differentiable[1])
+
+    def gradients(self) -> Tensor:
+        """``[goals, rows, embedding]``."""
+        point, outputs = self._differentiable
+        if not outputs.requires_grad:
+            raise UnsupportedModelError(
+                "the head must be differentiable: look for no_grad or detach"
+            )
+        return torch.stack(
+            [torch.autograd.grad(g(outputs).sum(), point, retain_graph=True)[0] for g in self.goals]
+        )

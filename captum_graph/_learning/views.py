@@ -1,0 +1,160 @@
+"""What an explainer's network sees of a chunk: embeddings at the ends of each edge."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from captum_graph._engine.chunk import Chunk
+from captum_graph._engine.examples import Examples
+from captum_graph._engine.job import Job
+from captum_graph._engine.runner import private_copy
+from captum_graph._learning.layers import Tap, any_link, pad, stack_types, tapping
+from captum_graph.graph import Graph, join
+
+WALK_STEPS = 3
+
+
+@dataclass
+class View:
+    """The explained edges of a chunk, each direction on its own.
+
+    Attributes:
+        table: Node embeddings, of the chunk or of the graph that it was cropped from.
+        rows: The row of each of the chunk's nodes.
+        ends: ``[2, edges]``, as positions in ``rows``.
+        context: Per example, the embedding of its graph, or of its target nodes side by side.
+        structure: Per edge, facts that embeddings cannot tell: degrees, relation, and how much of
+            a random walk from the target runs through it.
+        flows: ``[edges, WALK_STEPS]``, that share at each step; ``None`` for whole graphs.
+    """
+
+    chunk: Chunk
+    table: Tensor
+    rows: Tensor | None
+    node_types: Tensor
+    ends: Tensor
+    units: Tensor
+    context: Tensor
+    structure: Tensor
+    flows: Tensor | None
+
+    @property
+    def nodes(self) -> Tensor:
+        return self.table if self.rows is None else self.table.index_select(0, self.rows)
+
+    @property
+    def node_owner(self) -> Tensor:
+        return self.chunk.examples.node_owner
+
+    @property
+    def unit_owner(self) -> Tensor:
+        return self.chunk.examples.unit_owner
+
+    @property
+    def context_types(self) -> tuple[int, ...]:
+        return self.chunk.examples.focus_types or (0,)
+
+    def per_unit(self, values: Tensor) -> Tensor:
+        """Average ``[edges, ...]`` over the directions of each unit."""
+        sizes = self.chunk.examples.unit_sizes
+        total = values.new_zeros(len(sizes), *values.shape[1:]).index_add(0, self.units, values)
+        return total / sizes.view(-1, *[1] * (values.dim() - 1))
+
+
+class Viewer:
+    """Makes views for one job.
+
+    Args:
+        taps: The layers to read.
+        reads_output: Whether the model is an encoder, whose output is an embedding too.
+    """
+
+    def __init__(self, job: Job, taps: list[Tap], reads_output: bool) -> None:
+        self.job, self.taps, self.reads_output = job, taps, reads_output
+        self._whole: tuple[Graph, Tensor, int] | None = None
+
+    @torch.no_grad()
+    def __call__(self, chunk: Chunk) -> View:
+        examples = chunk.examples
+        graph, whole = examples.graph, examples.whole or examples.graph
+        edges = (examples.edge_place >= 0).nonzero().squeeze(1)
+        ends, rows, flows = graph.ends[:, edges], None, None
+        if examples.focus is None:
+            with tapping(self.taps, graph) as tapped:
+                examples.remember(self.job.runner.outputs(examples))
+            table = stack_types(graph, [(tap.node_type, tapped[tap]) for tap in self.taps])
+            context = chunk.outputs if self.reads_output else chunk.outputs[:, :0]
+            degrees = graph.in_degrees
+        else:
+            # Embeddings at a crop's rim are wrong, so they come from the whole graph.
+            table, width = self._whole_table(whole)
+            rows = examples.node_source.clamp(min=0)
+            context = join([table[rows[focus], :width] for focus in examples.focus], dim=1)
+            degrees = whole.in_degrees[rows]
+            flows = _walk(examples, ends, degrees.to(table.dtype))
+        structure = [degrees[ends].T.to(table.dtype).log1p()]
+        if graph.schema.heterogeneous:
+            structure.append(F.one_hot(graph.type_of("edge", edges), len(graph.edge_counts)))
+        if flows is not None and examples.focus is not None:
+            structure += [flows.sqrt(), flows > 0, torch.isin(ends, examples.focus).T]
+        return View(
+            chunk,
+            table,
+            rows,
+            graph.type_of("node", torch.arange(graph.num_nodes, device=graph.device)),
+            ends,
+            examples.edge_unit[edges],
+            context,
+            torch.cat([part.to(table.dtype) for part in structure], dim=1),
+            flows,
+        )
+
+    def _whole_table(self, graph: Graph) -> tuple[Tensor, int]:
+        """All the nodes' embeddings, and how many leading columns make a target's context."""
+        if self._whole is None or self._whole[0] is not graph:
+            job, tables = self.job, []
+            if self.reads_output:
+                output = job.whole_output(graph)
+                parts = [
+                    (t, job.runner.node_table(output, graph, t))
+                    for (t,) in job.focus_choices(graph)
+                ]
+                tables.append(stack_types(graph, parts))
+            if self.taps:
+                with tapping(self.taps, graph) as tapped:
+                    job.runner.call(private_copy(graph), any_link(job, graph))
+                tables.append(stack_types(graph, [(t.node_type, tapped[t]) for t in self.taps]))
+            self._whole = (graph, join(tables, dim=1), tables[0].shape[1])
+        return self._whole[1:]
+
+    def like_context(self, view: View, values: Tensor) -> Tensor:
+        """Pad ``[..., output columns]`` to the layout of the view's context."""
+        examples = view.chunk.examples
+        if examples.whole is None or values.shape[-1] == view.context.shape[-1]:
+            return values
+        parts = values.split(self.output_widths(examples), dim=-1)
+        return join([pad(part, view.context.shape[-1] // len(parts)) for part in parts], dim=-1)
+
+    def output_widths(self, examples: Examples) -> list[int]:
+        """The width of the embedding of each end of the target."""
+        graph = examples.whole
+        assert graph is not None
+        output = self.job.whole_output(graph)
+        return [self.job.runner.node_table(output, graph, t).shape[1] for t in examples.focus_types]
+
+
+def _walk(examples: Examples, ends: Tensor, degrees: Tensor) -> Tensor:
+    """A walk from the target against the messages: the share that takes each edge, step by step."""
+    assert examples.focus is not None
+    source, target = ends
+    mass = torch.zeros_like(degrees).index_fill(0, examples.focus.flatten(), 1.0)
+    flows = []
+    for _ in range(WALK_STEPS):
+        mass = mass / (degrees + 1)  # One share stays, as with a self-loop.
+        flows.append(mass[target])
+        mass = mass.index_add(0, source, flows[-1])
+    return torch.stack(flows, dim=1)

@@ -1,0 +1,163 @@
+"""Records the calls that depend on one tensor, and gives up at any doubt."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from captum_graph._replay.tape import Step, Tape, leaves, map_leaves
+
+_METADATA = frozenset(
+    """__get__ __len__ dim element_size get_device is_complex is_contiguous is_floating_point
+    ndimension nelement numel size storage_offset stride type""".split()
+)
+_SHAPE_ONLY = frozenset(
+    """empty_like full_like new_empty new_full new_ones new_tensor new_zeros ones_like
+    zeros_like""".split()
+)
+_SHAPE_OF_SECOND = frozenset("expand_as reshape_as to type_as view_as".split())
+_POINTWISE = frozenset(
+    """__and__ __eq__ __invert__ __or__ __rdiv__ add bitwise_and bitwise_not bitwise_or clamp clone
+    div double eq expand expand_as float ge gt le logical_and logical_not logical_or lt
+    masked_fill masked_fill_ mul mul_ ne pow reshape to type type_as unsqueeze view where""".split()
+)
+"""All that may read a changing integer or boolean. Anything else could make shapes change."""
+
+_OUT_OF_PLACE = frozenset("add_ clamp_ div_ exp_ masked_fill_ mul_ pow_ relu_ sub_".split())
+_CHANGING_SHAPE = frozenset("argwhere nonzero to_sparse unique unique_consecutive".split())
+
+
+class Recorder(TorchFunctionMode):
+    """Turns every call that depends on ``point`` into a step. Other results are constants."""
+
+    def __init__(self, point: Tensor) -> None:
+        super().__init__()
+        self._input = Step(Tensor.clone, (), shape=tuple(point.shape), dtype=point.dtype)
+        # Holding the tensors keeps their id() from being reused.
+        self._steps = {id(point): (self._input, point, point._version)}
+        self._made: dict[int, Tensor] = {}
+        self._constants: dict[int, tuple[Tensor, Tensor, int]] = {}
+        self._overwritten: set[int] = set()
+        self._faithful = True
+
+    def finish(self, output: Tensor) -> Tape | None:
+        result = self._argument(output)
+        unchanged = all(t._version == version for t, _, version in self._constants.values())
+        if self._faithful and unchanged and isinstance(result, Step):
+            return Tape(self._input, result)
+        return None
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        if not self._faithful:
+            return func(*args, **kwargs)
+        read = args[:1] if name in _SHAPE_OF_SECOND else (args, kwargs)
+        changing = [leaf for leaf in leaves(read) if id(leaf) in self._steps]
+        if not changing or name in _SHAPE_ONLY:
+            return self._run_constant(func, args, kwargs)
+        if not torch.is_grad_enabled():  # Inside a custom Function, whose kernels are hidden.
+            self._faithful = False
+        if name in _METADATA and not isinstance(result := func(*args, **kwargs), Tensor):
+            return result
+        if "out" in kwargs and kwargs["out"] is not None or name in _CHANGING_SHAPE:
+            self._faithful = False
+        if any(not value.is_floating_point() for value in changing):
+            masked_write = name == "__setitem__" and not isinstance(args[2], Tensor)
+            lone_where = name == "where" and len(args) + len(kwargs) == 1
+            self._faithful &= (name in _POINTWISE or masked_write) and not lone_where
+        if _writes(name, kwargs):
+            return self._run_write(func, args, kwargs)
+        step = self._step(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if isinstance(result, (tuple, list)):
+            for position, part in enumerate(result):
+                self._register(part, Step(operator.getitem, (step, position)))
+        elif result is not args[0]:
+            self._register(result, step)
+        return result
+
+    def _run_constant(self, func: Callable, args: tuple, kwargs: dict) -> Any:
+        result = func(*args, **kwargs)
+        for part in result if isinstance(result, (tuple, list)) else (result,):
+            if isinstance(part, Tensor):
+                self._made[id(part)] = part
+                if func.__name__ not in _SHAPE_ONLY:
+                    for leaf in leaves((args, kwargs)):
+                        if isinstance(leaf, Tensor) and id(leaf) not in self._steps:
+                            self._check_constant(leaf)
+        return result
+
+    def _run_write(self, func: Callable, args: tuple, kwargs: dict) -> Any:
+        """Record an in-place call as one that makes a new tensor."""
+        target, name = args[0], func.__name__
+        before = target
+        if id(target) not in self._steps:
+            self._check_constant(target)
+            before = target.detach().clone()
+            self._overwritten.add(target.untyped_storage().data_ptr())
+        operands = [value for value in args[1:] if isinstance(value, Tensor)]
+        alike = all(value.dtype in (target.dtype, torch.bool) for value in operands)
+        if kwargs.get("inplace"):
+            step = self._step(func, (before, *args[1:]), {**kwargs, "inplace": False})
+        elif name == "copy_" and alike and args[1].shape == target.shape:
+            step = self._step(Tensor.clone, args[1:2], {})
+        elif name in _OUT_OF_PLACE and alike:
+            step = self._step(getattr(Tensor, name[:-1]), (before, *args[1:]), kwargs)
+        else:
+            step = self._step(_write_to_copy, (func, before, *args[1:]), kwargs)
+        result = func(*args, **kwargs)
+        self._register(target, step)
+        return result
+
+    def _step(self, func: Callable, args: tuple, kwargs: dict) -> Step:
+        if func.__name__ in _SHAPE_OF_SECOND and len(args) == 2 and isinstance(args[1], Tensor):
+            shaped = {"expand_as": Tensor.expand, "view_as": Tensor.reshape}
+            if func.__name__ in ("to", "type_as"):
+                func, args = Tensor.to, (args[0], args[1].device, args[1].dtype)
+            else:
+                func, args = shaped.get(func.__name__, Tensor.reshape), (args[0], args[1].shape)
+        return Step(func, *map_leaves(self._argument, (args, kwargs)))
+
+    def _register(self, result: Any, step: Step) -> None:
+        if isinstance(result, Tensor) and result.layout == torch.strided:
+            step.shape, step.dtype = tuple(result.shape), result.dtype
+            self._steps[id(result)] = (step, result, result._version)
+        else:
+            self._faithful = False
+
+    def _argument(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) in self._steps:
+            step, _, version = self._steps[id(value)]
+            self._faithful &= value._version == version  # Else it was written through a view.
+            return step
+        self._check_constant(value)
+        if id(value) not in self._constants:
+            self._constants[id(value)] = (value, value.detach(), value._version)
+        return self._constants[id(value)][1]
+
+    def _check_constant(self, value: Tensor) -> None:
+        if value.grad_fn is not None and id(value) not in self._made:
+            self._faithful = False  # Made out of sight, as by TorchScript.
+        elif self._overwritten and value.layout == torch.strided and value.numel() > 0:
+            self._faithful &= value.untyped_storage().data_ptr() not in self._overwritten
+
+
+def _writes(name: str, kwargs: dict) -> bool:
+    if name.endswith("__"):
+        return name in ("__setitem__", "__iand__", "__ior__", "__ixor__")
+    return name.endswith("_") or bool(kwargs.get("inplace"))
+
+
+def _write_to_copy(write: Callable, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    copy = target.clone()
+    write(copy, *args, **kwargs)
+    return copy

@@ -1,0 +1,90 @@
+"""GNNExplainer: Ying et al., Generating Explanations for Graph Neural Networks, 2019."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from captum_graph._engine.chunk import Chunk
+from captum_graph._engine.noise import Noise
+from captum_graph._engine.runner import Masking
+from captum_graph._engine.tasks import Goal, TaskName, check_positive
+from captum_graph.attr._base import PlainAttribution
+from captum_graph.attr._masks import mask_entropy, prediction_loss
+
+
+class GNNExplainer(PlainAttribution):
+    """Learns, for each example, a small soft mask under which the model still predicts the target.
+
+    The loss is the cross-entropy to the target (for regression, the squared change of the output)
+    plus penalties on the mask. Scores are the mask, from 0 to 1; what the output never depends on
+    scores 0. The other arguments are those of :class:`GraphAttribution`, and ``task`` is required.
+
+    Args:
+        steps: Adam steps on the mask's logits.
+        lr: Their learning rate.
+        size: The penalty on the sum of an edge or node mask.
+        feature_size: The penalty on the mean of a feature mask.
+        entropy: The penalty on the mask's mean entropy.
+        noise: The scale of the logistic noise on the logits. It pushes the mask towards subgraphs
+            that really work, not towards a uniform dimming; 0 turns it off.
+        seed: Of that noise.
+
+    Example:
+        >>> scores = GNNExplainer(model, task="multiclass").attribute(dataset)
+    """
+
+    additive = False
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        task: TaskName | None = None,
+        steps: int = 100,
+        lr: float = 0.05,
+        size: float = 0.005,
+        feature_size: float = 1.0,
+        entropy: float = 0.0,
+        noise: float = 1.0,
+        seed: int = 0,
+        probabilities: bool = False,
+        masking: Masking = "delete",
+        undirected: bool | None = None,
+    ) -> None:
+        super().__init__(
+            model, task=task, probabilities=probabilities, masking=masking, undirected=undirected
+        )
+        self.task.required("GNNExplainer")
+        check_positive("steps", steps)
+        check_positive("lr", lr, float)
+        self.steps, self.lr, self.noise, self.seed = steps, lr, noise, seed
+        self.size, self.feature_size, self.entropy = size, feature_size, entropy
+
+    def _explain(self, chunk: Chunk) -> Tensor:
+        return torch.stack([self._learn_mask(chunk, goal) for goal in chunk.goals()])
+
+    def _learn_mask(self, chunk: Chunk, goal: Goal) -> Tensor:
+        inputs, model = chunk.inputs, chunk.model(calls=self.steps)
+        loss_of = prediction_loss(chunk, goal)
+        noise = Noise(self.seed, chunk.variables.place, inputs.dtype)
+        share = chunk.variables.share_of_kind
+        size = torch.where(chunk.variables.is_feature, self.feature_size * share, self.size)
+        logits = torch.ones_like(inputs, requires_grad=True)
+        optimiser = torch.optim.Adam([logits], lr=self.lr)
+        influence = torch.zeros_like(inputs)
+        for step in range(self.steps):
+            mask = torch.sigmoid(logits + self.noise * noise.logistic(step))
+            point = (mask * inputs).detach().requires_grad_()
+            slope = chunk.gradient(loss_of(model(point)), point) * inputs
+            influence = torch.maximum(influence, slope.abs())
+            loss = (mask * (slope + size)).sum()
+            if self.entropy:
+                loss = loss + self.entropy * (share * mask_entropy(logits)).sum()
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+        return torch.sigmoid(logits) * (influence > 0)

@@ -1,0 +1,165 @@
+"""TAGE: Xie et al., Task-Agnostic Graph Explanations, 2022."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captum_graph._engine.job import Job
+from captum_graph._engine.runner import Masking
+from captum_graph._engine.tasks import check_choice
+from captum_graph._learning.course import Course, random_like
+from captum_graph._learning.layers import Tap, find_taps
+from captum_graph._learning.networks import EdgeNetwork, GatedNetwork, Sizes, spread
+from captum_graph._learning.views import View, Viewer
+from captum_graph.attr._learned import ExplainerLevel
+from captum_graph.attr._masks import concrete, mask_entropy
+from captum_graph.attr._task_agnostic import TaskAgnosticAttribution
+
+import os
+
+PRIOR = float(os.environ.get("PRIOR", 1.5))
+TAU = float(os.environ.get("TAU", 0.3))
+TEMP = float(os.environ.get("TEMP", 1))
+TAPS = int(os.environ.get("TAPS", 1))
+
+
+class TAGE(TaskAgnosticAttribution):
+    """One explainer, trained with no head and no label, for every task on an encoder.
+
+    Training draws random directions in the embedding, and teaches a network to keep the edges
+    that matter along each. To explain a head, the direction is that head's gradient. Scores run
+    from 0 to 1. docs/methods.md lists how the default objective departs from the paper's.
+
+    Args:
+        encoder: Returns what heads consume: a row per graph, per node, or a dict by node type.
+        level: What is explained: ``"graph"``, ``"node"`` or ``"link"``.
+        layer: The module whose output is the node embeddings. The default is the last
+            message-passing layer, or the encoder's own output at node and link level.
+        objective: ``"linear"``, or the paper's ``"jse"`` or ``"infonce"``, which bring the
+            paper's network and conditions with them.
+        steps: Adam steps, each on ``batch_size`` examples, at the rate ``lr``.
+        width: Of the network.
+        size: The paper's penalty on the mask's mean. ``entropy`` is that on its entropy.
+        scale: Of the Laplace distribution that the paper's conditions are drawn from.
+
+    Example:
+        >>> tage = TAGE(encoder).fit(dataset)
+        >>> scores = tage.attribute(graph, head=head, task="multiclass")
+    """
+
+    def __init__(
+        self,
+        encoder: Callable[..., Any],
+        *,
+        level: ExplainerLevel = "graph",
+        layer: nn.Module | None = None,
+        objective: Literal["linear", "jse", "infonce"] = "linear",
+        steps: int = 1000,
+        batch_size: int = 64,
+        lr: float | None = None,
+        width: int = 128,
+        size: float = 0.05,
+        entropy: float = 0.002,
+        scale: float = 0.2,
+        seed: int = 0,
+        masking: Masking = "delete",
+        undirected: bool | None = None,
+    ) -> None:
+        check_choice("objective", objective, ("linear", "jse", "infonce"))
+        self._linear = objective == "linear"
+        lr = (3e-3 if self._linear else 1e-4) if lr is None else lr
+        super().__init__(encoder, layer, self._keywords(locals()))
+
+    def _find_taps(self, job: Job) -> list[Tap]:
+        if self.level != "graph" and self.layer is None:
+            return []
+        return find_taps(job, self.layer, TAPS)
+
+    def _build(self, sizes: Sizes) -> nn.Module:
+        if self._linear:
+            return EdgeNetwork(sizes, self.settings["width"], sizes.context)
+        return GatedNetwork(sizes, self.settings["width"])
+
+    def _score(self, view: View, conditions: Tensor) -> Tensor:
+        network = self.network
+        if self._linear:
+            directions = F.normalize(conditions * network.output_scale, dim=-1)
+            hidden = network(view)
+            return torch.stack([_logits(network, view, hidden, p) for p in directions]).sigmoid()
+        scaled = conditions / conditions.abs().mean(-1, keepdim=True).clamp(min=1e-30)
+        return torch.stack([network(view, p) for p in scaled.relu()]).sigmoid()
+
+    def _train(self, network: Any, course: Course, viewer: Viewer) -> None:
+        def masked(view: View, mask: Tensor) -> Tensor:
+            return viewer.like_context(view, view.chunk.model(calls=course.visits)(mask))
+
+        def linear_loss(batch: list[View], progress: float) -> Tensor:
+            """Keep what moves the embedding along the condition, and stay near the prior."""
+            losses = []
+            for view in batch:
+                direction = F.normalize(_laplace(view.context), dim=-1)
+                logits = _logits(network, view, network(view), direction)
+                change = masked(view, concrete(logits, TEMP)) - view.context
+                gain = (direction * change / network.output_scale).sum()
+                divergence = (
+                    F.softplus(-torch.tensor(PRIOR))
+                    + PRIOR * (1 - logits.sigmoid())
+                    - mask_entropy(logits)
+                )
+                losses.append(TAU * divergence.sum() - gain)
+            return sum(losses) / sum(view.chunk.size for view in batch)
+
+        def contrastive_loss(batch: list[View], progress: float) -> Tensor:
+            """The masked embedding should tell which graph it came from, along the condition."""
+            settings, temperature = self.settings, 5 * (1 / 5) ** progress
+            p = (settings["scale"] * _laplace(batch[0].context[0])).relu()
+            logits = [network(view, p.expand_as(view.context)) for view in batch]
+            whole = p * torch.cat([view.context for view in batch])
+            kept = p * torch.cat(
+                [masked(v, concrete(w, temperature)) for v, w in zip(batch, logits)]
+            )
+            information = {"jse": jse_loss, "infonce": infonce_loss}[settings["objective"]]
+            joined = torch.cat(logits)
+            penalty = settings["size"] * joined.sigmoid() + settings["entropy"] * mask_entropy(
+                joined
+            )
+            return information(whole, kept) + penalty.mean()
+
+        if self._linear:
+            network.calibrate(course.sample)
+            with torch.no_grad():
+                effects = []
+                for view in course.sample:
+                    mask = concrete(torch.full_like(view.chunk.inputs, PRIOR), TEMP)
+                    lost = view.chunk.total((1 - mask).square()).sqrt().clamp(min=0.1)
+                    effects.append((masked(view, mask) - view.context) / lost[:, None])
+            network.output_scale.copy_(spread(torch.cat(effects)))
+        course.train(
+            network, self.settings["lr"], linear_loss if self._linear else contrastive_loss
+        )
+
+
+def _logits(network: EdgeNetwork, view: View, hidden: Tensor, direction: Tensor) -> Tensor:
+    weights = (direction @ network.head.weight).index_select(0, view.unit_owner)
+    return PRIOR + (hidden * weights).sum(1)
+
+
+def _laplace(like: Tensor) -> Tensor:
+    return random_like(like).log() - random_like(like).log()
+
+
+def jse_loss(whole: Tensor, kept: Tensor) -> Tensor:
+    scores = whole @ kept.T
+    others = F.softplus(scores).sum() - F.softplus(scores.diagonal()).sum()
+    return F.softplus(-scores.diagonal()).mean() + others / max(scores.numel() - len(scores), 1)
+
+
+def infonce_loss(whole: Tensor, kept: Tensor) -> Tensor:
+    scores = F.normalize(whole, dim=1) @ F.normalize(kept, dim=1).T / 0.5
+    same = torch.eye(len(scores), dtype=torch.bool, device=scores.device)
+    return (scores.masked_fill(same, -1e4).logsumexp(1) - scores.diagonal()).mean()

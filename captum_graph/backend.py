@@ -1,0 +1,112 @@
+"""The protocol that a graph library implements, and the registry of implementations."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any
+
+from torch import Tensor, nn
+
+from captum_graph.graph import Graph, Schema, Side
+from captum_graph.masking import EdgeMasks
+
+ENTRY_POINT_GROUP = "captum_graph.backends"
+
+Getter = Callable[[Any], Any]
+
+
+class Backend(ABC):
+    """Translates between one library's graphs and :class:`~captum_graph.graph.Graph`.
+
+    A backend registers under the entry-point group ``captum_graph.backends``, named after the
+    top-level package that defines its graph classes. It is imported when such a graph arrives.
+    """
+
+    graph_classes: tuple[type, ...]
+    """The classes that this backend reads."""
+
+    feature_names: Mapping[Side, Sequence[str]]
+    """The usual names of node and edge features, the likeliest first."""
+
+    example_lambda: str
+    """Shown to a user whose model cannot be bound by name."""
+
+    @abstractmethod
+    def describe(self, samples: Sequence[Any]) -> Schema:
+        """Tell the types and fields of a call's graphs from the first few of them."""
+
+    @abstractmethod
+    def read(self, native: Any, schema: Schema) -> Graph:
+        """View a graph, or a batch, without copying or changing it."""
+
+    @abstractmethod
+    def build(self, graph: Graph, masks: EdgeMasks | None, links: Tensor | None) -> Any:
+        """Make the object that the model receives.
+
+        With ``masks``, this runs inside them, and they already follow ``graph.edge_indices``.
+        ``links`` are for libraries that keep the node pairs to be scored on the graph.
+        """
+
+    @abstractmethod
+    def bind(self, schema: Schema, names: Sequence[str], required: int) -> dict[str, Getter]:
+        """Say how a built graph fills those of a model's parameters that it can.
+
+        The first ``required`` of ``names`` have no default.
+        """
+
+    @abstractmethod
+    def from_arguments(
+        self, x: Tensor, arguments: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Getter]]:
+        """Make a graph of a Captum call's arguments, and say which of them it supplies.
+
+        The graph holds ``x`` under that name, and the getters include one for ``"x"``.
+        """
+
+    @abstractmethod
+    def from_tensors(self, edge_index: Tensor, x: Tensor, edge_attr: Tensor | None = None) -> Any:
+        """A plain graph, with features under the library's usual names."""
+
+    def is_message_passing(self, module: nn.Module) -> bool:
+        """Whether the module is one of the library's graph layers."""
+        return False
+
+    def overrides(self, module: nn.Module) -> dict[str, Any]:
+        """Attributes to set on a module while it is explained, such as to bypass a cache."""
+        return {}
+
+    def masking(self, masks: EdgeMasks, modules: Sequence[nn.Module]) -> AbstractContextManager:
+        """Route whatever does not reach torch's scatters through ``masks``, for one pass."""
+        return nullcontext()
+
+
+_registered: list[Backend] = []
+
+
+def register_backend(backend: Backend) -> None:
+    """Add a backend that has no entry point."""
+    _registered.append(backend)
+
+
+@cache
+def backend_named(package: str) -> Backend | None:
+    """The backend registered for the graphs of a top-level package, if any."""
+    for entry_point in entry_points(group=ENTRY_POINT_GROUP, name=package):
+        return entry_point.load()()
+    return None
+
+
+def backend_for(value: Any) -> Backend | None:
+    """The backend that reads ``value``, or ``None`` if it is not a graph."""
+    for backend in _registered:
+        if isinstance(value, backend.graph_classes):
+            return backend
+    for base in type(value).__mro__:
+        named = backend_named(base.__module__.partition(".")[0])
+        if named is not None and isinstance(value, named.graph_classes):
+            return named
+    return None

@@ -1,0 +1,7 @@
+"""Exact masks on unmodified models. Backends use these names; methods never do."""
+
+from captum_graph.masking.codes import CodeGates
+from captum_graph.masking.edges import EdgeMasks
+from captum_graph.masking.primitives import primitive
+
+__all__ = ["CodeGates", "EdgeMasks", "primitive"]

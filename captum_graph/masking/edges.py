@@ -1,0 +1,190 @@
+"""The torch function mode that makes a mask mean deletion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from captum_graph.masking import normalisers, reductions, sparse
+from captum_graph.masking.primitives import along
+from captum_graph.masking.provenance import FOLLOWED, MOVES
+from captum_graph.masking.state import Kind, MaskState
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "scatter": reductions.scatter,
+    "scatter_add": reductions.scatter_reduce,
+    "scatter_reduce": reductions.scatter_reduce,
+    "index_add": reductions.index_reduce,
+    "index_reduce": reductions.index_reduce,
+    "index_put": reductions.index_put,
+    "bincount": reductions.bincount,
+    "clamp": normalisers.clamp,
+    "clamp_min": normalisers.clamp,
+    "clip": normalisers.clamp,
+    "exp": normalisers.exponential,
+    "pow": normalisers.power,
+    "div": normalisers.reciprocal_rule(torch.div, position=1),
+    "true_divide": normalisers.reciprocal_rule(torch.div, position=1),
+    "__rdiv__": normalisers.reciprocal_rule(Tensor.__rdiv__),
+    "reciprocal": normalisers.reciprocal_rule(torch.reciprocal),
+    "rsqrt": normalisers.reciprocal_rule(torch.rsqrt),
+}
+_IN_PLACE = {f"{name}_": rule for name, rule in _RULES.items()} | {
+    "__setitem__": reductions.index_put
+}
+_COUNT_ARITHMETIC = normalisers.CARRIERS | set(
+    "__rdiv__ clamp clamp_min clip div log log1p pow reciprocal rsqrt true_divide".split()
+)
+
+
+class EdgeMasks(MaskState, TorchFunctionMode):
+    """While active, every reduction that is indexed by a followed tensor is weighted by the mask.
+
+    Degrees, means and the denominators of attention are all such reductions, so no layer needs
+    code of its own and the model is never touched. Torch keeps modes per thread.
+    """
+
+    def follow(self, edge_indices: Sequence[Tensor]) -> None:
+        """Declare the input's edges, in the order of the mask."""
+        start = 1
+        for index in edge_indices:
+            stop = start + index.shape[1]
+            self.provenance.track(index, torch.arange(start, stop, device=index.device))
+            start = stop
+
+    def reduce(self, messages: Tensor, index: Tensor, ids: Tensor, size: int, how: str) -> Tensor:
+        """For backends: ``"sum"``, ``"mean"``, ``"amax"`` or ``"amin"`` of messages into bins."""
+        out = messages.new_zeros(size, *messages.shape[1:])
+        if len(index) == 0:
+            return out
+        index = self.provenance.track(index.long().view(-1), ids)
+        spread = along(index, 0, messages.dim()).expand_as(messages)
+        return out.scatter_reduce(0, spread, messages, how, include_self=how == "sum")
+
+    def softmax(self, logits: Tensor, index: Tensor, ids: Tensor, size: int) -> Tensor:
+        """For backends: normalise ``logits`` over the entries that share an index."""
+        with self.library_layer():
+            peak = self.reduce(logits.detach(), index, ids, size, "amax")
+            exponentials = (logits - peak.index_select(0, index)).exp()
+            total = self.reduce(exponentials, index, ids, size, "sum")
+            return exponentials / total.index_select(0, index)
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        if name == "_set_grad_enabled":
+            # A frozen encoder's no_grad() would cut the mask off from the output.
+            return func(args[0] or torch.is_grad_enabled())
+        for value in args[:2]:
+            note = self.noted(value)
+            if note is not None and note.kind is Kind.SPARSE:
+                return sparse.apply(self, func, args, kwargs)
+            if note is not None and note.kind is Kind.COUNT:
+                return self._use_count(func, args, kwargs)
+        result = self._rewrite(func, args, kwargs)
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
+            self._observe(func, args, kwargs, result)
+        return result
+
+    def _rewrite(self, func: Callable, args: tuple, kwargs: dict) -> Any:
+        name = func.__name__
+        if name in _RULES and "out" not in kwargs:
+            return _RULES[name](self, *args, **kwargs)
+        if name in _IN_PLACE and self._concerns_edges((*args, *kwargs.values())):
+            # The rule's result may be saved for the backward pass, and so may its input.
+            result = _IN_PLACE[name](self, self._stand_by(args[0]), *args[1:], **kwargs)
+            if result is NotImplemented:
+                return result
+            note = self.noted(result)
+            args[0].copy_(result)
+            return self.note(args[0], note.kind, note.companion) if note else args[0]
+        if name in sparse.CONSTRUCTORS:
+            return sparse.construct(self, func, args, kwargs)
+        if name == "unique" and args[0] in self.provenance:
+            return self._unique(args[0], kwargs)
+        return NotImplemented
+
+    def _concerns_edges(self, values: Sequence[Any]) -> bool:
+        return any(
+            self._concerns_edges(value)
+            if isinstance(value, (tuple, list))
+            else value in self.provenance or self.noted(value) is not None
+            for value in values
+        )
+
+    def _stand_by(self, tensor: Tensor) -> Tensor:
+        """A copy of a tensor that is about to be overwritten, with its note."""
+        note = self.noted(tensor)
+        copy = tensor.clone() if tensor.is_floating_point() else tensor
+        return self.note(copy, note.kind, note.companion) if note else copy
+
+    def _observe(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
+        name = func.__name__
+        if name in FOLLOWED:
+            self.provenance.follow(func, args, kwargs, result)
+        if name in normalisers.CARRIERS:
+            normalisers.carry(self, func, args, kwargs, result)
+        if name in ("gt", "ne") and len(args) == 2 and _are_neighbours(*args):
+            self.note(result, Kind.RUN_STARTS)
+        elif name == "__getitem__" and args[0] in self.provenance:
+            selector = args[1][-1] if isinstance(args[1], tuple) and args[1] else args[1]
+            if self.noted(selector, Kind.RUN_STARTS):
+                self._merge_runs(args[0], selector, result)
+
+    def _merge_runs(self, index: Tensor, starts: Tensor, result: Tensor) -> None:
+        """``index[..., starts]`` keeps one of each run of duplicates, which stands for them all."""
+        ids = self.provenance.ids(index).reshape(-1, len(starts)).amax(0)
+        run = (starts.cumsum(0) - 1).clamp(min=0)
+        merged, shares = self.merge(ids, run, result.shape[-1])
+        self.provenance.track(result, merged)
+        # Run numbers that the model derives from `starts` go on to merge edge attributes.
+        self.provenance.track(starts, shares)
+
+    def _unique(self, index: Tensor, kwargs: dict) -> Any:
+        dim = kwargs.get("dim")
+        if kwargs.get("return_counts") or (dim is None and index.dim() != 1):
+            return NotImplemented
+        distinct, group = torch.unique(index, return_inverse=True, dim=dim)
+        dim = (dim or 0) % index.dim()
+        if len(group) > 0:
+            ids = self.provenance.ids(index).movedim(dim, -1).reshape(-1, len(group)).amax(0)
+            merged, shares = self.merge(ids, group, distinct.shape[dim])
+            self.provenance.track(distinct, along(merged, dim, index.dim()))
+            self.provenance.track(group, shares)
+        return (distinct, group) if kwargs.get("return_inverse") else distinct
+
+    def _use_count(self, func: Callable, args: tuple, kwargs: dict) -> Any:
+        """An integer degree turns back into its differentiable self when it becomes a float."""
+        name, result = func.__name__, func(*args, **kwargs)
+        operands = 1 if name in MOVES | normalisers.FLOAT_CASTS else 2
+        notes = [self.noted(value, Kind.COUNT) for value in args[:operands]]
+        if name not in _COUNT_ARITHMETIC or not isinstance(result, Tensor) or not any(notes):
+            return result
+        soft = [note.companion() if note else value for note, value in zip(notes, args)]
+        if result.is_floating_point():
+            cast = [
+                self.__torch_function__(Tensor.to, (), (value, result.dtype)) if note else value
+                for note, value in zip(notes, soft)
+            ]
+            return self.__torch_function__(func, (), (*cast, *args[operands:]), kwargs)
+        twin = soft[0]
+        if name not in normalisers.FLOAT_CASTS:
+            twin = self.__torch_function__(func, (), (*soft, *args[operands:]), kwargs)
+        return self.note(result, Kind.COUNT, lambda: twin)
+
+
+def _are_neighbours(later: Any, earlier: Any) -> bool:
+    """Whether the two are ``values[1:]`` and ``values[:-1]``."""
+    return (
+        isinstance(earlier, Tensor)
+        and later.dim() == 1
+        and later._base is not None
+        and later._base is earlier._base
+        and later.storage_offset() == earlier.storage_offset() + 1
+    )

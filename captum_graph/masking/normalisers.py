@@ -1,0 +1,98 @@
+"""Keeps degrees and softmaxes finite and continuous while their last edges fade.
+
+Dividing by a weighted sum cancels a uniform mask, and then jumps, or divides by zero, when the
+mask reaches 0. So where a bin's weights add up to less than one edge, a division by its total is
+faded out with them. At masks of 0 and 1 nothing changes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from captum_graph.masking.provenance import MOVES
+from captum_graph.masking.state import Kind, MaskState
+
+_EPSILON = 1e-3
+"""A constant below this, added to a total, only guards a division."""
+
+FLOAT_CASTS = frozenset("double float half bfloat16 to type type_as".split())
+CARRIERS = MOVES | FLOAT_CASTS | {"add", "clone", "contiguous", "detach", "mul", "sqrt", "sub"}
+
+
+def reciprocal_rule(operation: Callable[..., Tensor], position: int = 0) -> Callable[..., Any]:
+    """A rule for ``operation``, which divides by its argument at ``position``."""
+
+    def rule(state: MaskState, *args: Any, **kwargs: Any) -> Any:
+        note = state.noted(args[position], Kind.TOTAL) if len(args) > position else None
+        if note is None:
+            return NotImplemented
+        present = note.companion()
+        if present is None:
+            # Models overwrite this result, which never needed a gradient before.
+            return operation(*args, **kwargs).clone()
+        gone = present == 0
+        whole = torch.where(gone, 1.0, args[position] / torch.where(gone, 1.0, present))
+        return operation(*args[:position], whole, *args[position + 1 :], **kwargs) * present
+
+    return rule
+
+
+def power(state: MaskState, input: Any, exponent: Any) -> Any:
+    if isinstance(exponent, Tensor) or exponent >= 0:
+        return NotImplemented
+    return reciprocal_rule(torch.pow)(state, input, exponent)
+
+
+def clamp(state: MaskState, input: Tensor, min: Any = None, max: Any = None) -> Any:
+    """Clamp a total with the slope from below, or a degree of exactly 1 hides its edge."""
+    note = state.noted(input, Kind.TOTAL)
+    if note is None or not isinstance(min, (int, float)):
+        return NotImplemented
+    clamped = torch.where(input > min, input, float(min))
+    clamped = clamped if max is None else clamped.clamp(max=max)
+    return state.note(clamped, Kind.TOTAL, note.companion) if min < _EPSILON else clamped
+
+
+def exponential(state: MaskState, input: Tensor) -> Any:
+    """A deleted edge may lie far above the maximum of those that are left."""
+    if state.noted(input, Kind.PEAK):
+        input = input.clamp(max=math.log(torch.finfo(input.dtype).max) / 2)
+    return state.note(input.exp(), Kind.EXPONENTIAL)
+
+
+def carry(state: MaskState, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
+    """Pass a total's or a maximum's note on to a tensor that is still that, rearranged."""
+    name = func.__name__
+    if not args or not isinstance(result, Tensor) or not result.is_floating_point():
+        return
+    if name == "sub" and len(args) > 1 and state.noted(args[1], Kind.PEAK):
+        state.note(result, Kind.PEAK)
+        return
+    note = state.noted(args[0], Kind.TOTAL, Kind.PEAK)
+    if note is None:
+        if name == "detach":
+            state.note(result, Kind.DETACHED)
+        return
+    other = args[1] if len(args) > 1 else None
+    if name == "sub" or (name == "add" and not (isinstance(other, float) and other < _EPSILON)):
+        return
+    factor = state.noted(other, Kind.TOTAL)
+    if name == "mul" and factor is None:
+        return
+
+    @cache
+    def companion() -> Tensor | None:
+        present = note.companion()
+        if name == "mul" and factor is not None and factor.companion() is not None:
+            return factor.companion() * (1 if present is None else present)
+        if present is not None and name in MOVES:
+            return func(present.contiguous(), *args[1:], **kwargs)
+        return present
+
+    state.note(result, note.kind, companion)
