@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch_geometric import nn as gnn
-from torch_geometric.data import Batch
+from torch_geometric.data import Batch, Data
 
 from benchmarks import data
 
@@ -88,3 +88,44 @@ def graph_classifier(dataset, kind, seed=0):
     torch.manual_seed(seed)
     model = GraphModel(kind, parts[0][0].num_features)
     return trained(f"{dataset}-{kind}-{seed}", model, lambda m: fit_graphs(m, parts[0])), *parts
+
+
+class NodeModel(nn.Module):
+    """Two graph layers, then a linear head."""
+
+    def __init__(self, kind, features, width, outputs):
+        super().__init__()
+        self.encoder = NodeEncoder(kind, [features, width, width])
+        self.head = nn.Sequential(nn.ReLU(), nn.Linear(width, outputs))
+
+    def forward(self, x, edge_index):
+        return self.head(self.encoder(x, edge_index))
+
+
+def fit_nodes(model, graphs, steps, lr=0.01, decay=0.0):
+    optimiser = torch.optim.Adam(model.parameters(), lr=lr, weight_decay=decay)
+    for step in range(steps):
+        graph = graphs[step % len(graphs)]
+        known = graph.train_mask if "train_mask" in graph else slice(None)
+        loss = F.cross_entropy if graph.y.dim() == 1 else F.binary_cross_entropy_with_logits
+        optimiser.zero_grad()
+        loss(model(graph.x, graph.edge_index)[known], graph.y[known]).backward()
+        optimiser.step()
+
+
+def node_classifier(dataset, kind, seed=0):
+    """A trained model of width 64, the graphs to fit explainers on, and the graph to explain.
+
+    On PPI the model predicts one label: the one that is nearest to balanced.
+    """
+    torch.manual_seed(seed)
+    if dataset == "Cora":
+        training, shown = [data.cora()], data.cora()
+        model, options = NodeModel(kind, shown.num_features, 64, 7), {"steps": 100, "decay": 5e-4}
+    else:
+        label = (data.ppi()[0].y.mean(0) - 0.5).abs().argmin()
+        graphs = [Data(x=g.x, edge_index=g.edge_index, y=g.y[:, [label]]) for g in data.ppi()]
+        training, shown = graphs[:20], graphs[-1]
+        model, options = NodeModel(kind, shown.num_features, 64, 1), {"steps": 300, "lr": 3e-3}
+    name = f"{dataset}-{kind}-{seed}"
+    return trained(name, model, lambda m: fit_nodes(m, training, **options)), training, shown

@@ -35,6 +35,12 @@ class Backend(ABC):
     example_lambda: str
     """Shown to a user whose model cannot be bound by name."""
 
+    masks_empty_relations = False
+    """Whether the library's own kernels fail on a relation without edges, which deletion makes.
+
+    Such graphs then always run under masks, of 1 if there are no others.
+    """
+
     @abstractmethod
     def describe(self, samples: Sequence[Any]) -> Schema:
         """Tell the types and fields of a call's graphs from the first few of them."""

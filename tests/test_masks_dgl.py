@@ -13,6 +13,8 @@ from torch.testing import assert_close
 
 from captum_graph.attr import GNNExplainer, IntegratedGradients, Saliency
 from captum_graph.errors import UnsupportedModelError
+from captum_graph.metrics import fidelity
+from captum_graph import MaskedModel
 
 dgl = pytest.importorskip("dgl")
 conv, fn = import_module("dgl.nn.pytorch.conv"), dgl.function
@@ -215,6 +217,13 @@ def test_replay_equals_the_plain_path(name):
     for profile in explainer._subject.profiles.values():
         profile.replayable = False
     assert_close(replayed, explainer.attribute(graph, target=0, n_steps=5, internal_batch_size=1))
+
+
+def test_a_user_reducer_survives_the_loss_of_every_edge():
+    graph, (model, _) = make_graph("directed"), readout(*LAYERS["PNAConv"])
+    result = fidelity(model, graph, torch.rand(26), task="regression", target=0, fraction=1)
+    outputs = MaskedModel(model, graph)(torch.tensor([[0.0], [1.0]]).expand(2, 26))
+    assert_close(result.plus, outputs[:, 0].diff().abs())
 
 
 def test_an_lstm_deletes_exactly_but_has_no_gradient():

@@ -62,9 +62,14 @@ def _to_simple(masks: EdgeMasks, original: Callable, index: Any) -> Any:
     return simple, counts, edge_maps
 
 
+@primitive
+def _kernel(function: Callable, *args: Any) -> Tensor:
+    return function(*args)
+
+
 def _as_one_step(masks: EdgeMasks, original: Callable, *args: Any) -> Tensor:
     """DGL's own kernel, in a form that can be replayed."""
-    return primitive(original)(*args)
+    return _kernel(original, *args)
 
 
 _REPLACEMENTS: dict[tuple[str, str], Callable] = {

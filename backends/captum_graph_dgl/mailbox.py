@@ -29,9 +29,11 @@ def reduce_mailboxes(
     masks, ids, targets = index.masks, index.ids[0], index.ends(0)[1]
     weights = masks.weights_of(ids)
     soft = weights.requires_grad or bool(((weights != 0) & (weights != 1)).any())
-    exists = weights > 0
-    # With every edge deleted, one is still needed to learn the names and shapes of the results.
-    kept = exists.nonzero().squeeze(1) if exists.any() else torch.arange(len(ids[:1])).to(ids)
+    kept = (weights > 0).nonzero().squeeze(1)
+    no_edges = len(kept) == 0
+    if no_edges:  # A made-up message still tells the names and shapes of the results.
+        kept = ids = targets = ids.new_zeros(1)
+        messages = {name: value.new_ones(1, *value.shape[1:]) for name, value in messages.items()}
     kept = kept[targets[kept].argsort(stable=True)]
     size = index.end_counts(0)[1]
     degrees = targets[kept].bincount(minlength=size)
@@ -53,7 +55,8 @@ def reduce_mailboxes(
         for name, value in reduced.items():
             if name not in results:
                 results[name] = value.new_zeros(size, *value.shape[1:])
-            results[name] = results[name].index_copy(0, nodes, value * exists.any())
+            if not no_edges:
+                results[name] = results[name].index_copy(0, nodes, value)
     return results
 
 

@@ -66,7 +66,8 @@ class PyGBackend(Backend):
     def build(self, graph: Graph, masks: EdgeMasks | None, links: Tensor | None) -> Any:
         schema = graph.schema
         details: Details = schema.details  # type: ignore[assignment]
-        data = Batch(_base_cls=details.graph_class)
+        # Batch has a batch_size of its own, which would hide a sampler's.
+        data = details.graph_class() if details.sampling else Batch(_base_cls=details.graph_class)
         data._num_graphs = graph.num_graphs
         for key in details.stored_order:
             store_of(data, key)

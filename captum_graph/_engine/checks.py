@@ -130,8 +130,7 @@ def check_unions(runner: Runner, profile: Profile, examples: Examples) -> bool:
     try:
         sample = examples.select(chosen)
         # Copies of one graph would hide statistics that are taken over the batch.
-        if examples.size == 1:
-            sample = sample.without(deletable(sample, 0.3, 0) & (sample.edge_owner > 0))
+        sample = sample.without(deletable(sample, 0.3, 0) & (sample.edge_owner > 0))
         alone = torch.cat([runner.outputs(part) for part in sample.split(1, 1)])
         profile.batchable = agree(runner.outputs(sample), alone)
     except Exception:

@@ -108,6 +108,10 @@ def open_job(
         runner = Runner(subject.model, backend, binding, level, guard)
         sample = max((backend.read(g, schema) for g in inputs.samples), key=lambda g: g.num_edges)
         _check_device(guard, sample)
+        if level == "rows" and sample.num_graphs > 1:
+            with torch.no_grad():
+                rows = len(runner.outputs(on_whole_graph(sample, None, ())))
+            runner.level = "graph" if rows == sample.num_graphs else "rows"
         yield Job(subject, request, inputs, runner, sample)
 
 

@@ -40,6 +40,8 @@ class Runner:
         gates: CodeGates | None = None,
     ) -> Any:
         """One pass on the graph as it is. The model may write to it."""
+        if masks is None and self.backend.masks_empty_relations and 0 in graph.edge_counts:
+            masks = EdgeMasks(torch.ones(graph.num_edges, device=graph.device), None, False)
         with ExitStack() as stack:
             stack.enter_context(self.guard.watching())
             if masks is not None:

@@ -121,7 +121,7 @@ class GraphAttribution(Attribution):
         with torch.enable_grad(), masked.open(request.internal_batch_size) as job:
             chunks = masked.chunks(job, masks.detach().clone(), targets)
             scores = torch.cat([self._checked(explain(chunk)) for chunk in chunks], dim=1)
-        scores = scores.view(-1, *masks.shape).to(masks.dtype)
+        scores = scores.view(len(scores), *masks.shape).to(masks.dtype)
         return scores if targets.all else scores[0]
 
     def _checked(self, scores: Tensor) -> Tensor:

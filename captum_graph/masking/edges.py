@@ -22,6 +22,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "index_reduce": reductions.index_reduce,
     "index_put": reductions.index_put,
     "bincount": reductions.bincount,
+    "segment_reduce": sparse.segment_reduce,
     "clamp": normalisers.clamp,
     "clamp_min": normalisers.clamp,
     "clip": normalisers.clamp,
@@ -130,6 +131,8 @@ class EdgeMasks(MaskState, TorchFunctionMode):
             self.provenance.follow(func, args, kwargs, result)
         if name in normalisers.CARRIERS:
             normalisers.carry(self, func, args, kwargs, result)
+        if name in ("detach", "diff", "long", "repeat_interleave", "view") and args:
+            sparse.follow_pointers(self, name, args, result)
         if name in ("gt", "ne") and len(args) == 2 and _are_neighbours(*args):
             self.note(result, Kind.RUN_STARTS)
         elif name == "__getitem__" and args[0] in self.provenance:

@@ -29,8 +29,9 @@ _LAYOUTS = {
     "to_sparse_csr": torch.sparse_csr,
     "to_sparse_csc": torch.sparse_csc,
 }
+_REDUCTIONS = {"max": "amax", "min": "amin"}
 _METADATA = frozenset(
-    """__get__ __len__ _coalesced_ _nnz ccol_indices crow_indices dense_dim dim is_coalesced
+    """__get__ __len__ _coalesced_ _nnz dense_dim dim is_coalesced
     is_floating_point numel size sparse_dim""".split()
 )
 
@@ -74,6 +75,8 @@ def apply(state: MaskState, func: Callable, args: tuple, kwargs: dict) -> Any:
             return values
         if name in ("indices", "_indices", "col_indices", "row_indices"):
             return state.provenance.track(func(matrix).clone(), ids)
+        if name in ("crow_indices", "ccol_indices"):
+            return state.note(func(matrix).clone(), Kind.POINTERS, lambda: ids)
         if name in _LAYOUTS:
             return _assemble(state, entries, shape, kwargs.get("layout") or _LAYOUTS[name])
         if name in ("t", "transpose"):
@@ -95,6 +98,30 @@ def apply(state: MaskState, func: Callable, args: tuple, kwargs: dict) -> Any:
             both = Entries(*map(torch.cat, zip(entries, _entries(state, other))))
             return _assemble(state, both, shape, layout)
     return func(*(_weighted(state, value) for value in args), **kwargs)
+
+
+def follow_pointers(state: MaskState, name: str, args: tuple, result: Any) -> None:
+    """Pointers that are expanded into an index give one position per entry."""
+    note = state.noted(args[:2][-1] if name == "repeat_interleave" else args[0], Kind.POINTERS)
+    if note is not None and name != "repeat_interleave":
+        state.note(result, Kind.POINTERS, note.companion)
+    elif note is not None and result.shape == note.companion().shape:
+        state.provenance.track(result, note.companion())
+
+
+def segment_reduce(
+    state: MaskState, data: Tensor, reduce: str, *, offsets: Any = None, **options: Any
+) -> Any:
+    """A reduction over the rows of a sparse matrix, given by their pointers."""
+    note = state.noted(offsets, Kind.POINTERS)
+    if note is None or options.get("axis") or len(data) == 0:
+        return NotImplemented
+    rows, out = (
+        torch.repeat_interleave(offsets.diff().long()),
+        data.new_zeros(len(offsets) - 1, *data.shape[1:]),
+    )
+    reduce = _REDUCTIONS.get(reduce, reduce)
+    return reduce_edges(state, out, 0, rows, note.companion(), data, reduce, reduce == "sum")
 
 
 def _pattern(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,7 +206,7 @@ def _aggregate(
 ) -> Tensor:
     messages = dense.index_select(0, entries.column) * along(entries.values, 0, dense.dim())
     messages = state.scale_messages(messages, entries.ids)
-    reduce = {"max": "amax", "min": "amin"}.get(reduce, reduce)
+    reduce = _REDUCTIONS.get(reduce, reduce)
     out = messages.new_zeros(size, *dense.shape[1:])
     with state.library_layer():
         return reduce_edges(

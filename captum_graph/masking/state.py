@@ -29,6 +29,8 @@ class Kind(Enum):
     EXPONENTIAL = auto()
     RUN_STARTS = auto()
     """A comparison of each entry with the one before it, as removing duplicates needs."""
+    POINTERS = auto()
+    """Where each row of a sparse matrix starts, or its length. Its companion is the entries' ids."""
     SPARSE = auto()
     """A sparse matrix. Its companion is its entries."""
 

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DGL2 := .venv-dgl2
+
+.PHONY: demo test lint test-dgl2 benchmark
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[pyg,dgl,chem,dev]"
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py demo.png
+
+test: .venv/installed
+	$(BIN)/python -m pytest -n auto
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: .venv/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# DGL 2.x has no wheel that imports, so it comes from conda-forge, with the torch it was built for.
+$(DGL2)/installed: pyproject.toml
+	micromamba create -y -q -p ./$(DGL2) -c conda-forge python=3.11 dgl=2.3.0 "pytorch=2.3.1=cpu*" pip
+	$(DGL2)/bin/python -m pip install --quiet -e ".[pyg,chem]" dgllife hypothesis pytest pytest-xdist
+	touch $@
+
+test-dgl2: $(DGL2)/installed
+	$(DGL2)/bin/python -m pytest -n auto tests/test_masks_dgl.py tests/test_backends_agree.py

@@ -1,0 +1,33 @@
+import argparse
+import warnings
+from importlib import import_module
+
+from benchmarks.record import Record
+
+SUITES = ("speed", "scale", "quality", "ground_truth")
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Measure what is missing.")
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {SUITES}; default: all")
+    parser.add_argument("--redo", action="store_true", help="measure again what is recorded")
+    parser.add_argument(
+        "--only", nargs="+", default=(), help="words that a key must all hold; a,b for either"
+    )
+    parser.add_argument("--tidy", action="store_true", help="drop results that newer ones replace")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"unknown suite {unknown.pop()}: choose from {SUITES}")
+    warnings.simplefilter("ignore", DeprecationWarning)
+    for name in options.suites or SUITES:
+        suite, record = (
+            import_module(f"benchmarks.{name}"),
+            Record(name, options.redo, options.only),
+        )
+        suite.run(record)
+        if options.tidy:
+            record.tidy()
+        print(f"\n## {name}\n\n{suite.report(record.rows())}")
+
+
+main()

@@ -1,0 +1,131 @@
+"""Fidelity at 10% of edges, on 200 held-out examples per model, with every method's defaults."""
+
+from collections import defaultdict
+from statistics import mean
+
+import torch
+
+from benchmarks import models, peers
+from benchmarks.record import markdown, timed
+from captum_graph import attr
+from captum_graph.metrics import fidelity
+
+EXAMPLES = 200
+GRAPH_SETS, NODE_SETS = ("Mutagenicity", "BACE", "BBBP"), ("Cora", "PPI")
+PEERS = ("PyG GNNExplainer", "PyG PGExplainer")
+METHODS = ("Random", *PEERS, *attr.__all__)
+
+
+def our_scores(method, model, task, training, inputs, seed, level="graph", masking=None, **where):
+    kind = getattr(attr, method)
+    options = {"seed": seed} if "seed" in kind.__init__.__code__.co_varnames else {}
+    options |= {"masking": masking} if masking else {}
+    if "TAGE" in method:
+        explainer = kind(model.encoder, level=level, **options).fit(training)
+        return explainer.attribute(inputs, head=model.head, task=task, **where)
+    if hasattr(kind, "fit"):
+        return (
+            kind(model, task=task, level=level, **options).fit(training).attribute(inputs, **where)
+        )
+    return kind(model, task=task, **options).attribute(inputs, **where)
+
+
+def graph_scores(method, model, training, graphs, seed):
+    if method == "Random":
+        return [torch.rand(graph.num_edges) for graph in graphs]
+    if method == "PyG GNNExplainer":
+        return peers.gnn_explainer_on_graphs(model, graphs)
+    if method == "PyG PGExplainer":
+        explain = peers.fit_pg_explainer(model, [(g.x, g.edge_index, None) for g in training[:128]])
+        return [explain(graph.x, graph.edge_index, None) for graph in graphs]
+    return our_scores(method, model, "multiclass", training, graphs, seed)
+
+
+def node_scores(method, model, task, training, graph, nodes, seed):
+    if method == "Random":
+        return torch.rand(len(nodes), graph.num_edges)
+    if method == "PyG GNNExplainer":
+        return peers.on_crops(peers.gnn_explainer_on_node(model, task), graph, nodes, 2)
+    if method == "PyG PGExplainer":
+        chosen = torch.randperm(training[0].num_nodes)[:64]
+        examples = [peers.crop(training[0], node, 2)[0] for node in chosen]
+        return peers.on_crops(
+            peers.fit_pg_explainer(model, examples, "node", task), graph, nodes, 2
+        )
+    return our_scores(method, model, task, training, graph, seed, "node", index=nodes)
+
+
+def summary(result, seconds):
+    return {"plus": result.plus.mean(), "minus": result.minus.mean(), "seconds": seconds}
+
+
+def on_graphs(dataset, kind, seed, method):
+    model, training, _, held_out = models.graph_classifier(dataset, kind, seed)
+    graphs = both_classes(held_out)
+    torch.manual_seed(seed)
+    scores, seconds = timed(graph_scores, method, model, training, graphs, seed)
+    return summary(fidelity(model, graphs, scores, task="multiclass"), seconds)
+
+
+def both_classes(graphs):
+    """The first examples, which come in random order and so hold both classes."""
+    chosen = graphs[:EXAMPLES]
+    assert len({int(graph.y) for graph in chosen}) == 2
+    return chosen
+
+
+def on_nodes(dataset, kind, seed, method):
+    model, training, graph = models.node_classifier(dataset, kind, seed)
+    task = "multiclass" if dataset == "Cora" else "binary"
+    torch.manual_seed(seed)
+    nodes = torch.randperm(graph.num_nodes)
+    nodes = (nodes[graph.test_mask[nodes]] if dataset == "Cora" else nodes)[:EXAMPLES]
+    scores, seconds = timed(node_scores, method, model, task, training, graph, nodes, seed)
+    return summary(fidelity(model, graph, scores, task=task, index=nodes), seconds)
+
+
+def run(record):
+    for datasets, seeds, measure in ((GRAPH_SETS, 3, on_graphs), (NODE_SETS, 1, on_nodes)):
+        for seed in range(seeds):
+            for dataset in datasets:
+                for kind in models.KINDS:
+                    for method in METHODS:
+                        key = (dataset, kind, seed, method)
+                        record.measure(key, measure, *key)
+
+
+def report(rows):
+    cells = defaultdict(list)
+    for (dataset, kind, seed, method), row in rows.items():
+        cells[method].append({"set": dataset, "kind": kind, "seed": seed, **row})
+
+    def average(method, value, datasets, **where):
+        own = [c for c in cells[method] if c["set"] in datasets and where.items() <= c.items()]
+        return mean(c[value] for c in own) if own else float("nan")
+
+    def beats_random(method, datasets):
+        own = [c for c in cells[method] if c["set"] in datasets]
+        wins = (c["plus"] > rows[c["set"], c["kind"], c["seed"], "Random"]["plus"] for c in own)
+        return f"{sum(wins)} of {len(own)}"
+
+    def table(datasets, groups):
+        methods = [m for m in METHODS if any(c["set"] in datasets for c in cells[m])]
+        lines = [
+            [
+                method,
+                *(
+                    f"{average(method, 'plus', group):.3f} / {average(method, 'minus', group):.3f}"
+                    for group in groups.values()
+                ),
+                "" if method == "Random" else beats_random(method, datasets),
+            ]
+            for method in sorted(methods, key=lambda m: -average(m, "plus", datasets))
+        ]
+        return markdown(["Fidelity+ / fidelity-", *groups, "Models above random"], lines)
+
+    return "\n".join(
+        [
+            table(GRAPH_SETS, {name: [name] for name in GRAPH_SETS} | {"Mean": GRAPH_SETS}),
+            table(NODE_SETS, {name: [name] for name in NODE_SETS}),
+        ]
+    )

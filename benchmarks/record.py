@@ -1,0 +1,48 @@
+"""Results as JSON lines, so that a stopped run goes on where it was."""
+
+import json
+import time
+from pathlib import Path
+
+FOLDER = Path(__file__).parent / "results"
+
+
+class Record:
+    """One suite's results. ``redo`` measures again; ``only`` skips keys that lack its words."""
+
+    def __init__(self, suite, redo=False, only=()):
+        self.file, self.redo, self.only = FOLDER / f"{suite}.jsonl", redo, only
+        self._fresh = set()
+
+    def rows(self):
+        lines = self.file.read_text().splitlines() if self.file.exists() else []
+        return {tuple(row.pop("key")): row for row in map(json.loads, lines)}
+
+    def measure(self, key, function, *args):
+        key = tuple(map(str, key))
+        if not all(set(words.split(",")) & set(key) for words in self.only):
+            return
+        if key in self._fresh or (not self.redo and key in self.rows()):
+            return
+        row = {name: float(f"{value:.4g}") for name, value in function(*args).items()}
+        self._fresh.add(key)
+        print(" / ".join(key), row, flush=True)
+        FOLDER.mkdir(exist_ok=True)
+        with self.file.open("a") as file:
+            file.write(json.dumps({"key": key, **row}) + "\n")
+
+    def tidy(self):
+        """Keep only the latest result for each key."""
+        rows = (json.dumps({"key": key, **row}) + "\n" for key, row in self.rows().items())
+        self.file.write_text("".join(rows))
+
+
+def timed(function, *args, **kwargs):
+    start = time.perf_counter()
+    result = function(*args, **kwargs)
+    return result, time.perf_counter() - start
+
+
+def markdown(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines) + "\n"

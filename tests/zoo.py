@@ -1,0 +1,93 @@
+"""Small PyG models and graphs, and every method behind one call."""
+
+import torch
+import torch_geometric.nn as gnn
+from helpers import FEATURES as D
+from helpers import random_edges
+from hypothesis import strategies as st
+from torch import nn
+from torch_geometric.data import Data
+
+from captum_graph import attr
+
+LAYERS = {
+    "GCN": gnn.GCNConv,
+    "GAT": lambda i, o: gnn.GATConv(i, o, heads=2, concat=False),
+    "SAGE": gnn.SAGEConv,
+    "GIN": lambda i, o: gnn.GINConv(nn.Linear(i, o)),
+}
+
+
+class NodeNet(nn.Module):
+    def __init__(self, layer="GCN", outputs=3, depth=2):
+        super().__init__()
+        make = LAYERS.get(layer, layer)
+        widths = [D, *[6] * (depth - 1), outputs]
+        self.layers = nn.ModuleList(make(*pair) for pair in zip(widths, widths[1:]))
+
+    def forward(self, x, edge_index):
+        for layer in self.layers[:-1]:
+            x = layer(x, edge_index).tanh()
+        return self.layers[-1](x, edge_index)
+
+
+class GraphNet(nn.Module):
+    def __init__(self, layer="GCN", outputs=3):
+        super().__init__()
+        self.nodes, self.norm = NodeNet(layer, 6), nn.BatchNorm1d(6)
+        self.head = nn.Sequential(nn.Dropout(0.5), nn.Linear(6, outputs))
+
+    def forward(self, x, edge_index, batch=None):
+        return self.head(gnn.global_add_pool(self.norm(self.nodes(x, edge_index)).tanh(), batch))
+
+
+def make_graph(nodes=9, edges=14, seed=0, kind="undirected"):
+    x = torch.randn(nodes, D, generator=torch.Generator().manual_seed(seed))
+    return Data(x=x, edge_index=random_edges(nodes, edges, seed, kind))
+
+
+def make_dataset(count=6):
+    kinds = ("undirected", "directed", "messy")
+    return [make_graph(5 + i % 7, 6 + i % 5, i, kinds[i % 3]) for i in range(count)]
+
+
+@st.composite
+def graphs(draw, max_nodes=8):
+    """Any graph: directed or not, with loops, parallel edges, or no edges."""
+    nodes = draw(st.integers(1, max_nodes))
+    node = st.integers(0, nodes - 1)
+    pairs = draw(st.lists(st.tuples(node, node), max_size=2 * max_nodes))
+    index = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
+    if draw(st.booleans()):
+        index = torch.cat([index, index.flip(0)], dim=1)
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
+    return Data(x=torch.randn(nodes, D, generator=generator), edge_index=index)
+
+
+QUICK = {
+    "Saliency": ({}, {}),
+    "InputXGradient": ({}, {}),
+    "IntegratedGradients": ({}, {"n_steps": 7}),
+    "GNNExplainer": ({"steps": 8}, {}),
+    "TAGE": ({"steps": 6, "width": 8}, {}),
+}
+"""Per method, the keywords of a quick run: for the constructor, and for ``attribute``."""
+
+METHODS = list(QUICK)
+ON_ENCODERS = {"TAGE"}
+
+
+def explainer(name, model, training=None, level="graph", task="multiclass", fit=(), **options):
+    """``attribute`` of any method. A TAGE takes the model as its encoder, under a plain head."""
+    settings, arguments = QUICK[name]
+    settings = settings | options
+    if hasattr(getattr(attr, name), "fit"):
+        settings["level"] = level
+    if name in ON_ENCODERS:
+        arguments = arguments | {"head": lambda z: z, "task": task}
+    else:
+        settings["task"] = task
+    method = getattr(attr, name)(model, **settings)
+    if hasattr(method, "fit"):
+        method.fit(make_dataset() if training is None else training, **dict(fit))
+    return lambda *args, **kwargs: method.attribute(*args, **arguments | kwargs)
