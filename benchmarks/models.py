@@ -1,5 +1,6 @@
 """The models that the benchmarks explain, and their training."""
 
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -28,7 +29,7 @@ def convolution(kind, inputs, outputs):
 class NodeEncoder(nn.Module):
     def __init__(self, kind, widths):
         super().__init__()
-        self.layers = nn.ModuleList(convolution(kind, *pair) for pair in zip(widths, widths[1:]))
+        self.layers = nn.ModuleList(convolution(kind, *pair) for pair in pairwise(widths))
 
     def forward(self, x, edge_index):
         for layer in self.layers[:-1]:

@@ -27,6 +27,7 @@ def our_scores(method, model, task, training, inputs, seed, level="graph", maski
         return (
             kind(model, task=task, level=level, **options).fit(training).attribute(inputs, **where)
         )
+    where |= {"n_samples": 200} if method == "ShapleyValues" else {}
     return kind(model, task=task, **options).attribute(inputs, **where)
 
 

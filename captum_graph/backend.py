@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib.metadata import entry_points
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -29,7 +29,7 @@ class Backend(ABC):
     graph_classes: tuple[type, ...]
     """The classes that this backend reads."""
 
-    feature_names: Mapping[Side, Sequence[str]]
+    feature_names: ClassVar[Mapping[Side, Sequence[str]]]
     """The usual names of node and edge features, the likeliest first."""
 
     example_lambda: str
@@ -76,6 +76,10 @@ class Backend(ABC):
     @abstractmethod
     def from_tensors(self, edge_index: Tensor, x: Tensor, edge_attr: Tensor | None = None) -> Any:
         """A plain graph, with features under the library's usual names."""
+
+    def export(self, graph: Graph) -> Any:
+        """Make an object for the user, of the kind that ``graph`` was read from."""
+        return self.build(graph, None, None)
 
     def is_message_passing(self, module: nn.Module) -> bool:
         """Whether the module is one of the library's graph layers."""

@@ -6,7 +6,7 @@ type, and their *flat* ids run through the types in that order.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -44,8 +44,8 @@ class Schema:
     edge_types: tuple[EdgeType, ...]
     heterogeneous: bool
     fields: tuple[Field, ...]
-    others: tuple[Hashable, ...] = ()
-    details: Hashable = None
+    others: tuple[Any, ...] = ()
+    details: Any = None
 
     @cached_property
     def end_types(self) -> list[tuple[int, int]]:
@@ -129,6 +129,20 @@ class Graph:
     @cached_property
     def in_degrees(self) -> Tensor:
         return self.ends[1].bincount(minlength=self.num_nodes)
+
+    @cached_property
+    def node_type(self) -> Tensor:
+        return self.type_of("node", torch.arange(self.num_nodes, device=self.device))
+
+    @cached_property
+    def edge_type(self) -> Tensor:
+        return self.type_of("edge", torch.arange(self.num_edges, device=self.device))
+
+    def typed_edges(self, values: Tensor) -> Any:
+        """A value per edge in the user's form: a dict by edge type, if there are types."""
+        if not self.schema.heterogeneous:
+            return values
+        return dict(zip(self.schema.edge_types, values.split(list(self.edge_counts))))
 
     def by_type(self, side: Side, ids: Tensor) -> list[Tensor]:
         """Split flat ids, which come in order of type, into ids within each type."""

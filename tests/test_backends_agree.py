@@ -3,16 +3,16 @@
 import pytest
 import torch
 import torch_geometric.nn as gnn
-from helpers import FEATURES as D
-from helpers import dense
 from torch import nn
 from torch.testing import assert_close
-from zoo import METHODS, ON_ENCODERS, QUICK, NodeNet, explainer, make_graph
 
 from captum_graph import attr
 from captum_graph.attr import InputXGradient, Saliency
 from captum_graph.errors import BindingError
 from captum_graph.metrics import fidelity
+from helpers import FEATURES as D
+from helpers import dense
+from zoo import METHODS, ON_ENCODERS, QUICK, NodeNet, explainer, make_graph
 
 dgl = pytest.importorskip("dgl")
 dglnn = pytest.importorskip("dgl.nn")

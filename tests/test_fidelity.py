@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch_geometric.data import Batch
-from zoo import GraphNet, graphs, make_dataset, make_graph
 
 from captum_graph.errors import InputError
 from captum_graph.metrics import fidelity
+from zoo import GraphNet, graphs, make_dataset, make_graph
 
 
 def units_of(graph):

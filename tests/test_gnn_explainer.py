@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
-from helpers import FEATURES as D
 from torch.testing import assert_close
-from zoo import make_graph
 
 from captum_graph._engine.noise import Noise
 from captum_graph.attr import GNNExplainer
+from helpers import FEATURES as D
+from zoo import make_graph
 
 
 @pytest.mark.parametrize(("noise", "entropy"), [(0.0, 1.0), (1.0, 0.0)])
@@ -22,8 +22,8 @@ def test_equals_the_algorithm_box(noise, entropy):
 
     target, logits = model(graph.x, graph.edge_index).argmax(1), torch.ones(14, requires_grad=True)
     optimiser, draws = torch.optim.Adam([logits], lr=0.05), Noise(3, torch.arange(14), logits.dtype)
-    for step in range(30):
-        mask, p = torch.sigmoid(logits + noise * draws.logistic(step)), logits.sigmoid()
+    for draw in draws.logistic(30):
+        mask, p = torch.sigmoid(logits + noise * draw), logits.sigmoid()
         loss = F.cross_entropy(model(graph.x, graph.edge_index, mask), target) + 0.01 * mask.sum()
         loss += entropy * -(p * p.log() + (1 - p) * (1 - p).log()).mean()
         optimiser.zero_grad()

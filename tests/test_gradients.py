@@ -5,16 +5,16 @@ import captum.metrics
 import pytest
 import torch
 import torch_geometric.nn as gnn
-from helpers import FEATURES as D
 from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Batch, Data
 from torch_geometric.explain import CaptumExplainer, Explainer
-from zoo import LAYERS, GraphNet, NodeNet, make_dataset, make_graph
 
 from captum_graph import MaskedModel, attr
 from captum_graph.attr import GNNExplainer, InputXGradient, IntegratedGradients, Saliency
 from captum_graph.errors import InputError
+from helpers import FEATURES as D
+from zoo import LAYERS, GraphNet, NodeNet, make_dataset, make_graph
 
 
 @pytest.mark.parametrize("level", ["graph", "node"])

@@ -3,17 +3,17 @@
 import pytest
 import torch
 import torch_geometric.nn as gnn
-from helpers import FEATURES as D
-from helpers import assert_gradients_match_differences, assert_masks_delete, dense
 from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Batch, HeteroData
-from zoo import METHODS, ON_ENCODERS, NodeNet, explainer
 
 from captum_graph import MaskedModel
 from captum_graph.attr import TAGE, InputXGradient, Saliency
 from captum_graph.errors import InputError
 from captum_graph.metrics import fidelity
+from helpers import FEATURES as D
+from helpers import assert_gradients_match_differences, assert_masks_delete, dense
+from zoo import METHODS, ON_ENCODERS, NodeNet, explainer
 
 WRITES, WRITTEN = ("author", "writes", "paper"), ("paper", "by", "author")
 CITES, TAGS, EMPTY = (

@@ -4,13 +4,11 @@ import captum.attr
 import pytest
 import torch
 import torch_geometric.nn as gnn
-from helpers import FEATURES as D
 from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader
 from torch_geometric.utils import coalesce, to_undirected
-from zoo import METHODS, GraphNet, NodeNet, explainer, make_dataset, make_graph
 
 from captum_graph import MaskedModel, attr
 from captum_graph.attr import GNNExplainer, InputXGradient, IntegratedGradients, Saliency
@@ -20,6 +18,8 @@ from captum_graph.errors import (
     InputError,
     UnsupportedModelError,
 )
+from helpers import FEATURES as D
+from zoo import METHODS, GraphNet, NodeNet, explainer, make_dataset, make_graph
 
 
 def signed(model, graph, target=0, **options):

@@ -13,10 +13,10 @@ from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Batch
 from torch_geometric.loader import DataLoader
-from zoo import LAYERS, METHODS, GraphNet, NodeNet, explainer, graphs, make_dataset, make_graph
 
 from captum_graph.attr import GNNExplainer, IntegratedGradients, Saliency
 from captum_graph.errors import InputError, SlowPathWarning, UnsupportedModelError
+from zoo import LAYERS, METHODS, GraphNet, NodeNet, explainer, graphs, make_dataset, make_graph
 
 CLOSE = {"atol": 1e-6, "rtol": 0}
 pytestmark = pytest.mark.filterwarnings("ignore:the model's output does not depend")

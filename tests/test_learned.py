@@ -8,17 +8,17 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
-from helpers import random_edges
 from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
-from zoo import METHODS, ON_ENCODERS, QUICK, GraphNet, NodeNet, make_dataset, make_graph
 
 from captum_graph import attr
 from captum_graph.attr import TAGE
 from captum_graph.attr.tage import infonce_loss, jse_loss
 from captum_graph.errors import InputError, NotFittedError
+from helpers import random_edges
+from zoo import METHODS, ON_ENCODERS, QUICK, GraphNet, NodeNet, make_dataset, make_graph
 
 LEARNED = [method for method in METHODS if hasattr(getattr(attr, method), "fit")]
 

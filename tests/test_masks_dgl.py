@@ -6,15 +6,15 @@ from importlib import import_module
 
 import pytest
 import torch
-from helpers import FEATURES as D
-from helpers import assert_gradients_match_differences, assert_masks_delete, random_edges
 from torch import nn
 from torch.testing import assert_close
 
+from captum_graph import MaskedModel
 from captum_graph.attr import GNNExplainer, IntegratedGradients, Saliency
 from captum_graph.errors import UnsupportedModelError
 from captum_graph.metrics import fidelity
-from captum_graph import MaskedModel
+from helpers import FEATURES as D
+from helpers import assert_gradients_match_differences, assert_masks_delete, random_edges
 
 dgl = pytest.importorskip("dgl")
 conv, fn = import_module("dgl.nn.pytorch.conv"), dgl.function

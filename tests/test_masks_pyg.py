@@ -6,8 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
-from helpers import FEATURES as D
-from helpers import assert_gradients_match_differences, assert_masks_delete, random_edges
 from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Data
@@ -25,6 +23,8 @@ from torch_geometric.utils import (
 from captum_graph import MaskedModel
 from captum_graph.attr import IntegratedGradients, Saliency
 from captum_graph.errors import UnsupportedModelError
+from helpers import FEATURES as D
+from helpers import assert_gradients_match_differences, assert_masks_delete, random_edges
 
 
 def mlp(inputs, outputs=D):
@@ -78,9 +78,10 @@ PNA = {
     "scalers": ["identity", "amplification", "attenuation", "linear", "inverse_linear"],
     "deg": torch.tensor([1, 3, 4, 2]),
 }
-SQUARE = """GCNConv SAGEConv GraphConv ResGatedGraphConv GATConv GATv2Conv TransformerConv TAGConv
-    ARMAConv SGConv MFConv FeaStConv LEConv ClusterGCNConv GENConv FiLMConv SuperGATConv EGConv
-    GeneralConv MixHopConv""".split()
+SQUARE = """GCNConv SAGEConv GraphConv ResGatedGraphConv GATConv GATv2Conv TransformerConv
+    TAGConv ARMAConv SGConv MFConv FeaStConv LEConv ClusterGCNConv GENConv FiLMConv
+    SuperGATConv EGConv GeneralConv MixHopConv""".split()
+
 LAYERS = {name: (lambda name=name: getattr(conv, name)(D, 8), plain) for name in SQUARE} | {
     "SimpleConv": (conv.SimpleConv, with_weight),
     "ChebConv": (lambda: conv.ChebConv(D, D, 3), plain),

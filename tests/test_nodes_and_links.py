@@ -5,15 +5,12 @@ from functools import cache
 import pytest
 import torch
 import torch_geometric.nn as gnn
-from helpers import FEATURES as D
-from helpers import dense
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Batch, Data
 from torch_geometric.utils import k_hop_subgraph, to_undirected
-from zoo import LAYERS, METHODS, ON_ENCODERS, NodeNet, explainer, graphs, make_dataset, make_graph
 
 from captum_graph import MaskedModel
 from captum_graph._engine import job, results
@@ -21,6 +18,9 @@ from captum_graph._engine.neighbourhoods import Context
 from captum_graph.attr import GNNExplainer, InputXGradient, IntegratedGradients, Saliency
 from captum_graph.errors import InputError, SlowPathWarning, TooLargeError
 from captum_graph.metrics import fidelity
+from helpers import FEATURES as D
+from helpers import dense
+from zoo import LAYERS, METHODS, ON_ENCODERS, NodeNet, explainer, graphs, make_dataset, make_graph
 
 CLOSE = {"atol": 1e-6, "rtol": 0}
 pytestmark = pytest.mark.filterwarnings("ignore:the model's output does not depend")

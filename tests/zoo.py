@@ -1,14 +1,16 @@
 """Small PyG models and graphs, and every method behind one call."""
 
+from itertools import pairwise
+
 import torch
 import torch_geometric.nn as gnn
-from helpers import FEATURES as D
-from helpers import random_edges
 from hypothesis import strategies as st
 from torch import nn
 from torch_geometric.data import Data
 
 from captum_graph import attr
+from helpers import FEATURES as D
+from helpers import random_edges
 
 LAYERS = {
     "GCN": gnn.GCNConv,
@@ -23,7 +25,7 @@ class NodeNet(nn.Module):
         super().__init__()
         make = LAYERS.get(layer, layer)
         widths = [D, *[6] * (depth - 1), outputs]
-        self.layers = nn.ModuleList(make(*pair) for pair in zip(widths, widths[1:]))
+        self.layers = nn.ModuleList(make(*pair) for pair in pairwise(widths))
 
     def forward(self, x, edge_index):
         for layer in self.layers[:-1]:
@@ -69,12 +71,20 @@ QUICK = {
     "InputXGradient": ({}, {}),
     "IntegratedGradients": ({}, {"n_steps": 7}),
     "GNNExplainer": ({"steps": 8}, {}),
+    "DeepLift": ({}, {}),
+    "GuidedBackprop": ({}, {}),
+    "GradCam": ({}, {}),
+    "Occlusion": ({}, {}),
+    "ShapleyValues": ({}, {"n_samples": 32}),
+    "SubgraphX": ({"rollouts": 2}, {}),
+    "PGExplainer": ({"steps": 6, "width": 8}, {}),
+    "LinearTAGE": ({"steps": 6, "width": 8}, {}),
     "TAGE": ({"steps": 6, "width": 8}, {}),
 }
 """Per method, the keywords of a quick run: for the constructor, and for ``attribute``."""
 
 METHODS = list(QUICK)
-ON_ENCODERS = {"TAGE"}
+ON_ENCODERS = {"TAGE", "LinearTAGE"}
 
 
 def explainer(name, model, training=None, level="graph", task="multiclass", fit=(), **options):

@@ -74,7 +74,7 @@ class DGLBackend(Backend):
     def build(self, graph: Graph, masks: EdgeMasks | None, links: Tensor | None) -> Any:
         schema, idtype = graph.schema, graph.schema.details
         edges = {
-            key: tuple(index.to(idtype))  # type: ignore[call-overload]
+            key: tuple(index.to(idtype))
             for key, index in zip(schema.edge_types, graph.edge_indices)
         }
         native = dgl.heterograph(edges, dict(zip(schema.node_types, graph.node_counts)))
@@ -86,7 +86,7 @@ class DGLBackend(Backend):
                 SIDES, (native.set_batch_num_nodes, native.set_batch_num_edges)
             ):
                 parts = owners[side].split(list(graph.counts(side)))
-                counts = (part.bincount(minlength=graph.num_graphs).to(idtype) for part in parts)  # type: ignore[call-overload]
+                counts = (part.bincount(minlength=graph.num_graphs).to(idtype) for part in parts)
                 assign(dict(zip(schema.types(side), counts)))
         origins = {id(origin): origin for origin, _ in graph.origins}
         if len(origins) == 1:  # DGL has no way to batch attributes of the graph itself.

@@ -1,11 +1,12 @@
 """Routes DGL's kernels through the masks, for one pass.
 
-Each replacement steps aside unless it meets a followed graph or tensor. Those exist only inside
-our pass, so other graphs and other threads run DGL's own code.
+Each replacement steps aside unless it is called from our pass, so other graphs and other threads
+run DGL's own code.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,7 +17,7 @@ import torch
 from dgl import backend as dgl_tensors
 from torch import Tensor
 
-from captum_graph.masking import EdgeMasks, primitive
+from captum_graph.masking import EdgeMasks
 from captum_graph_dgl import kernels, mailbox
 from captum_graph_dgl.structure import FollowedIndex, ids_of
 
@@ -62,14 +63,18 @@ def _to_simple(masks: EdgeMasks, original: Callable, index: Any) -> Any:
     return simple, counts, edge_maps
 
 
-@primitive
-def _kernel(function: Callable, *args: Any) -> Tensor:
-    return function(*args)
-
-
-def _as_one_step(masks: EdgeMasks, original: Callable, *args: Any) -> Tensor:
-    """DGL's own kernel, in a form that can be replayed."""
-    return _kernel(original, *args)
+def _segments(
+    masks: EdgeMasks, original: Callable, op: str, values: Tensor, offsets: Tensor
+) -> Tensor:
+    """A readout in torch operations, which can be replayed."""
+    if masks.thread != threading.get_ident():
+        return original(op, values, offsets)
+    owner = torch.repeat_interleave(offsets.diff().long())
+    out = values.new_zeros(len(offsets) - 1, *values.shape[1:])
+    if op == "sum":
+        return out.index_add(0, owner, values)
+    spread = owner.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
+    return out.scatter_reduce(0, spread, values, kernels.REDUCTIONS[op], include_self=False)
 
 
 _REPLACEMENTS: dict[tuple[str, str], Callable] = {
@@ -89,7 +94,7 @@ _REPLACEMENTS: dict[tuple[str, str], Callable] = {
         _from_parts, lambda parts: [torch.cat(ids) for ids in zip(*parts)]
     ),
     ("dgl.transforms.functional", "_CAPI_DGLToSimpleHetero"): _to_simple,
-    ("dgl.backend", "segment_reduce"): _as_one_step,
+    ("dgl.backend", "segment_reduce"): _segments,
 }
 
 

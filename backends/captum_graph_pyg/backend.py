@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
 from functools import partial
 from typing import Any, ClassVar
 
@@ -33,7 +34,7 @@ class PyGBackend(Backend):
         return stores.describe(samples)
 
     def read(self, native: Any, schema: Schema) -> Graph:
-        details: Details = schema.details  # type: ignore[assignment]
+        details: Details = schema.details
         typed = {
             "node": [store_of(native, key) for key in schema.node_types],
             "edge": [store_of(native, key) for key in schema.edge_types],
@@ -65,7 +66,7 @@ class PyGBackend(Backend):
 
     def build(self, graph: Graph, masks: EdgeMasks | None, links: Tensor | None) -> Any:
         schema = graph.schema
-        details: Details = schema.details  # type: ignore[assignment]
+        details: Details = schema.details
         # Batch has a batch_size of its own, which would hide a sampler's.
         data = details.graph_class() if details.sampling else Batch(_base_cls=details.graph_class)
         data._num_graphs = graph.num_graphs
@@ -76,10 +77,7 @@ class PyGBackend(Backend):
             store = store_of(data, key)
             store.num_nodes, store.batch = count, batch.clone()
             store.ptr = F.pad(batch.bincount(minlength=graph.num_graphs).cumsum(0), (1, 0))
-        for (side, t, name), value in graph.fields.items():
-            store_of(data, schema.types(side)[t])[name] = value
-        for t, (key, adjacency) in enumerate(zip(schema.edge_types, details.adjacencies)):
-            store_of(data, key)[adjacency.name] = _adjacency(graph, t, adjacency)
+        self._with_fields(data, graph)
         for key, name, hops in details.sampling:
             # Every node counts as a seed, so the model trims and slices nothing away.
             store = store_of(data, key)
@@ -87,7 +85,7 @@ class PyGBackend(Backend):
             store[name] = [count] + [0] * (hops - 1) if hops else count
         if schema.others:
             source = _originals(graph)
-            for key, name in schema.others:  # type: ignore[misc]
+            for key, name in schema.others:
                 value = store_of(source, key)[name]
                 store_of(data, key)[name] = value.clone() if isinstance(value, Tensor) else value
         if links is not None:
@@ -96,11 +94,11 @@ class PyGBackend(Backend):
         return data
 
     def bind(self, schema: Schema, names: Sequence[str], required: int) -> dict[str, Getter]:
-        details: Details = schema.details  # type: ignore[assignment]
+        details: Details = schema.details
         offered = {field.name for field in schema.fields} | {"batch", "ptr"}
         offered |= {adjacency.name for adjacency in details.adjacencies}
-        shared = {name for key, name in schema.others if key is None}  # type: ignore[misc]
-        offered |= {name for key, name in schema.others if key is not None}  # type: ignore[misc]
+        shared = {name for key, name in schema.others if key is None}
+        offered |= {name for key, name in schema.others if key is not None}
         sampling = {name for _, name, _ in details.sampling}
         getters: dict[str, Getter] = {}
         for position, name in enumerate(names):
@@ -111,9 +109,11 @@ class PyGBackend(Backend):
                 getters[name] = _itself
             elif field in offered:
                 getters[name] = partial(_collect if schema.heterogeneous else _attribute, field)
-            elif name in shared or name == "num_graphs":
-                getters[name] = partial(_attribute, name)
-            elif position < required and name in (*sampling, "batch_size", "num_nodes"):
+            elif (
+                name in shared
+                or name == "num_graphs"
+                or (position < required and name in (*sampling, "batch_size", "num_nodes"))
+            ):
                 getters[name] = partial(_attribute, name)
             elif position < required and name in _OPTIONAL:
                 getters[name] = _nothing
@@ -135,10 +135,27 @@ class PyGBackend(Backend):
             raise InputError(
                 "inputs is a tensor, so additional_forward_args must hold its edge_index or graph"
             )
-        return data, getters  # type: ignore[return-value]
+        return data, getters
 
     def from_tensors(self, edge_index: Tensor, x: Tensor, edge_attr: Tensor | None = None) -> Any:
         return Data(x=x, edge_index=edge_index, edge_attr=edge_attr)
+
+    def export(self, graph: Graph) -> Any:
+        native = graph.origins[0][0]
+        return (
+            super().export(graph)
+            if isinstance(native, Batch)
+            else self._with_fields(copy(native), graph)
+        )
+
+    def _with_fields(self, data: Any, graph: Graph) -> Any:
+        schema = graph.schema
+        details: Details = schema.details
+        for (side, t, name), value in graph.fields.items():
+            store_of(data, schema.types(side)[t])[name] = value
+        for t, (key, adjacency) in enumerate(zip(schema.edge_types, details.adjacencies)):
+            store_of(data, key)[adjacency.name] = _adjacency(graph, t, adjacency)
+        return data
 
     def is_message_passing(self, module: nn.Module) -> bool:
         return isinstance(module, (MessagePassing, HeteroConv))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex
 from torch_geometric.data import Batch, HeteroData
 
 from captum_graph.errors import InputError
@@ -110,7 +111,7 @@ def edges_of(store: Any, adjacency: Adjacency) -> tuple[Tensor, Tensor | None]:
                 f"{list(matrix.shape)}"
             )
         # An EdgeIndex would take PyG's fused path, and carries a size that crops outgrow.
-        return (matrix if type(matrix) is Tensor else matrix.as_tensor()).long(), None
+        return (matrix.as_tensor() if isinstance(matrix, EdgeIndex) else matrix).long(), None
     if matrix.layout == torch.sparse_coo:
         (row, column), values = matrix._indices(), matrix._values()
     elif matrix.layout == torch.sparse_csr:

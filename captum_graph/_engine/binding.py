@@ -19,13 +19,13 @@ _LINKS = "edge_label_index"
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def parameters_of(model: Callable[..., Any]) -> list[Parameter]:
+def parameters_of(model: Any) -> list[Parameter]:
     model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
     if isinstance(model, torch.jit.ScriptModule):
         kind = Parameter.POSITIONAL_OR_KEYWORD
         return [
             Parameter(a.name, kind, default=None if a.has_default_value() else Parameter.empty)
-            for a in model.forward.schema.arguments[1:]
+            for a in model.forward.schema.arguments[1:]  # type: ignore[attr-defined]
         ]
     if not callable(model):
         raise BindingError(f"the model must be a module or a function, not {type(model).__name__}")

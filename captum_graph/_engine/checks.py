@@ -93,12 +93,16 @@ def _mask_problem(runner: Runner, profile: Profile, examples: Examples) -> str |
             )
         compared = compared or bool(deleted.any())
     if failure is not None and not compared:
-        raise UnsupportedModelError(
-            f"the model fails when edges are deleted ({type(failure).__name__}: {failure}). "
-            "Keep every per-edge tensor on the graph, under a name that starts with 'edge_', so "
-            "that it loses rows with the edges"
-        ) from failure
+        raise deletion_error(failure) from failure
     return None
+
+
+def deletion_error(cause: Exception) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"the model fails when edges are deleted ({type(cause).__name__}: {cause}). It must accept "
+        "nodes and graphs without edges, and every per-edge tensor must be on the graph, under a "
+        "name that starts with 'edge_', so that it loses rows with the edges"
+    )
 
 
 def _messages_are_covered(runner: Runner, profile: Profile, examples: Examples) -> bool:

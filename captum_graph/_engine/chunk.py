@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,10 +15,10 @@ from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import Job
 from captum_graph._engine.results import read_rows
 from captum_graph._engine.survey import agree
-from captum_graph._engine.tasks import Goal, Targets
+from captum_graph._engine.tasks import Goal, Targets, Task
 from captum_graph._engine.variables import Variables, Wrt
 from captum_graph._ragged import sum_by
-from captum_graph._replay import record
+from captum_graph._replay import Tape, optimise, record
 from captum_graph.errors import CaptumGraphWarning, InputError, UnsupportedModelError
 
 Model = Callable[[Tensor], Tensor]
@@ -48,7 +49,9 @@ class Chunk:
         self.variables = Variables(job, examples, wrt)
         self.size = examples.size
         self._targets = targets
-        self._models: dict[tuple[int, bool, bool], Model] = {}
+        self._copies = {1: self.variables}
+        self._tapes: dict[tuple[int, bool], Tape | None] = {}
+        self._masks_checked = False
 
     @cached_property
     def inputs(self) -> Tensor:
@@ -63,6 +66,11 @@ class Chunk:
                 return self.model(sanitise=True)(self.inputs)
             known = self.examples.known_outputs
             return self.job.runner.outputs(self.examples) if known is None else known
+
+    @property
+    def task(self) -> Task:
+        assert self._targets is not None
+        return self._targets.task
 
     def goals(self, outputs: Tensor | None = None) -> list[Goal]:
         """One goal, or one per class for ``target="all"``. Pass the outputs if they are at hand."""
@@ -101,56 +109,113 @@ class Chunk:
         With several ``copies``, the point is one for ``examples.repeat(copies)``. Points with
         masks of exactly 0 need ``sanitise``.
         """
-        replay = calls >= _CALLS_WORTH_RECORDING and self.job.profile.replayable is not False
-        key = (copies, replay, sanitise)
-        if key not in self._models:
-            job, variables = self.job, self.variables
-            if "edges" in variables.wrt:
-                checks.check_masks(job.runner, job.profile, self.examples, job.subject.masking)
-            if copies > 1:
-                variables = Variables(job, self.examples.repeat(copies), variables.wrt)
-            model = partial(variables.outputs, sanitise=sanitise)
-            self._models[key] = self._replayed(model, variables.inputs) if replay else model
-        return self._models[key]
+        job = self.job
+        if "edges" in self.variables.wrt and not self._masks_checked:
+            checks.check_masks(job.runner, job.profile, self.examples, job.subject.masking)
+            self._masks_checked = True
+        plain = partial(self._repeated(copies).outputs, sanitise=sanitise)
+        if calls < _CALLS_WORTH_RECORDING or job.profile.replayable is False:
+            return plain
+        if (copies, sanitise) not in self._tapes:
+            self._tapes[copies, sanitise] = self._record(plain, self._repeated(copies).inputs)
+        return self._tapes[copies, sanitise] or plain
 
-    def _replayed(self, model: Model, point: Tensor) -> Model:
+    def weighted_model(self) -> Model:
+        """As ``model``, but every sum over edges is a weighted one, even if all weights are 1."""
+        self.model()
+        examples = self.examples
+        if examples.multiplicity is None:
+            examples = replace(examples, multiplicity=torch.ones_like(examples.edge_place))
+        return Variables(self.job, examples, self.variables.wrt).outputs
+
+    def deleting_model(self, calls: int = 1, copies: int = 1) -> Model:
+        """As ``model``, for points whose masks are 0 or 1. It works where masks cannot follow."""
+        variables, job = self._repeated(copies), self.job
+        if variables.wrt != ("edges",) or job.subject.masking == "message":
+            return torch.no_grad()(self.model(calls, copies, sanitise="edges" in variables.wrt))
+        tape = None
+        if calls >= _CALLS_WORTH_RECORDING and "masks fail" not in job.profile.passed:
+            try:
+                tape = self.model(calls, copies)
+            except UnsupportedModelError:
+                job.profile.passed.add("masks fail")
+
+        @torch.no_grad()
+        def outputs(point: Tensor) -> Tensor:
+            # Replaying a mask that was shown to equal deletion is several times faster.
+            if isinstance(tape, Tape) and (masked := tape(point)).isfinite().all():
+                return masked
+            examples = variables.examples
+            try:
+                return job.runner.outputs(examples.without(examples.on_edges(point == 0, False)))
+            except (IndexError, RuntimeError, ValueError) as error:
+                raise checks.deletion_error(error) from error
+
+        return outputs
+
+    def _repeated(self, copies: int) -> Variables:
+        if copies not in self._copies:
+            self._copies[copies] = Variables(
+                self.job, self.examples.repeat(copies), self.variables.wrt
+            )
+        return self._copies[copies]
+
+    def _record(self, model: Model, point: Tensor) -> Tape | None:
         profile = self.job.profile
-        if len(point) == 0:
-            return model
-        with torch.enable_grad():
-            tape = record(model, point)
+        tape = record(model, point) if len(point) > 0 else None
         if tape is None:
-            profile.replayable = profile.replayable or False
-            return model
+            return None
+        tape = optimise(tape)
         if profile.replayable is None:
             other = point * checks.chance(len(point), 0, point.device).to(point.dtype)
             with torch.no_grad():
                 profile.replayable = agree(tape(other), model(other))
-        return tape if profile.replayable else model
+        return tape if profile.replayable else None
 
-    @torch.no_grad()
-    def without(self, deleted: Tensor) -> Tensor:
-        """The outputs when the marked units of edges are really deleted."""
-        return self.job.runner.outputs(
-            self.examples.without(self.examples.on_edges(deleted, False))
-        )
-
-    def in_batches(self, count: int) -> Iterator[tuple[slice, Model]]:
+    def in_batches(
+        self, count: int, deleting: bool = False, rounds: int = 1
+    ) -> Iterator[tuple[slice, Model]]:
         """Cover ``count`` points with as few passes as suit the cache.
 
         Yields which points come next, and a function from ``[points, variables]`` to
-        ``[points, examples, columns]``.
+        ``[points, examples, columns]``. ``rounds`` is how often the caller will do this.
         """
         copies = self.job.copies(self.examples, count)
+        make = self.deleting_model if deleting else self.model
+        model = make(rounds * -(-count // copies), copies)
+
+        def batched(points: Tensor) -> Tensor:
+            # The last batch is filled up, so that one recording serves them all.
+            filler = points[:1].detach().expand(copies - len(points), -1)
+            outputs = model(
+                self.variables.tile(torch.cat([points, filler]) if len(filler) else points)
+            )
+            return outputs.view(copies, -1, outputs.shape[-1])[: len(points)]
+
         for first in range(0, count, copies):
-            size = min(copies, count - first)
-            model = self.model(count // copies if size == copies else 1, size)
+            yield slice(first, min(first + copies, count)), batched
 
-            def batched(points: Tensor, model: Model = model) -> Tensor:
-                outputs = model(self.variables.tile(points))
-                return outputs.view(len(points), -1, outputs.shape[-1])
+    def by_size(self) -> Iterator[tuple[Chunk, Tensor, list[Goal]]]:
+        """Parts with examples of like size, for work that grows with the size.
 
-            yield slice(first, first + size), batched
+        Yields each part, which of this chunk's variables it holds, and its goals.
+        """
+        goals, owner = self.goals(), self.variables.owner
+        counts = owner.bincount(minlength=self.size)
+        classes = (2 * counts.double().log2()).ceil()
+        for size_class in classes[counts > 0].unique():
+            members = classes == size_class
+            if members.all():
+                yield self, members[owner], goals
+                continue
+            chosen = members.nonzero().squeeze(1)
+            part = Chunk(self.job, self.examples.select(chosen), self.variables.wrt)
+            part.inputs, part.outputs = self.inputs[members[owner]], self.outputs[chosen]
+            yield part, members[owner], [Goal(goal.task, goal.target[chosen]) for goal in goals]
+
+    def value(self, goal: Goal, outputs: Tensor) -> Tensor:
+        """``[..., examples]``: the goal, summed over each example's rows of outputs."""
+        return goal(outputs).unflatten(-1, (self.size, -1)).sum(-1)
 
     def gradient(self, values: Tensor, point: Tensor, keep_graph: bool = False) -> Tensor:
         """The gradient of each example's value with respect to its own variables."""

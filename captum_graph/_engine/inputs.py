@@ -57,11 +57,14 @@ class Inputs:
         items = getattr(self._items, "dataset", self._items)
         return len(items) if isinstance(items, Sized) and not self.single else None
 
+    def natives(self) -> Iterator[Any]:
+        natives, self._unread = self._unread or map(_graph_in, self._items), None
+        return natives
+
     def blocks(self, schema: Schema, read: Collection[Field], budget: int) -> Iterator[Graph]:
         """Unions of consecutive items, each of at least ``budget`` nodes and edges but the last."""
-        natives, self._unread = self._unread or map(_graph_in, self._items), None
         backend, pending, cost, position = self.backend, [], 0, 0
-        for native in natives:
+        for native in self.natives():
             if not isinstance(native, backend.graph_classes):
                 raise InputError(f"inputs mix {type(native).__name__} with other kinds of graph")
             graph = backend.read(native, schema)
@@ -73,6 +76,14 @@ class Inputs:
                 pending, cost = [], 0
         if pending:
             yield validated_union(pending, read, position)
+
+
+def read_one(value: Any) -> tuple[Backend, Graph]:
+    """One graph or batch, for work that needs no model."""
+    native = _graph_in(value)
+    backend = backend_for(native)
+    assert backend is not None
+    return backend, validated_union([backend.read(native, backend.describe([native]))], ())
 
 
 def _shuffles(loader: Any) -> bool:

@@ -131,6 +131,8 @@ class Job:
     ) -> None:
         self.subject, self.request, self.inputs, self.runner = subject, request, inputs, runner
         self.focus: Focus | None = None
+        self.viewer: Any = None
+        """Kept here by the methods that read node embeddings."""
         self._whole_output: tuple[Graph, Any] | None = None
         if request.level != "graph" and not inputs.single:
             raise InputError("index= and links= refer to one graph or batch, not to several")
@@ -206,7 +208,12 @@ class Job:
             return _UNLIMITED
         if self.sample.device.type == "cuda":
             return max(1, int(free_memory(self.sample.device) / 8 / self.profile.bytes_per_row))
-        return _CPU_CHUNK_ELEMENTS // self.profile.width
+        # Of a neighbourhood, most rows are only there as context, and replays leave them out.
+        return (
+            _CPU_CHUNK_ELEMENTS
+            * (4 if self.runner.level in ("node", "link") else 1)
+            // self.profile.width
+        )
 
     @property
     def most(self) -> int:
@@ -294,9 +301,7 @@ class Job:
         reach = self.reach(graph, focus_types)
         return Neighbourhoods(graph, focus_types, reach, self.subject.undirected)
 
-    def crops(
-        self, index: Neighbourhoods, focus: Tensor, most: int = _UNLIMITED
-    ) -> Iterator[Examples]:
+    def crops(self, index: Neighbourhoods, focus: Tensor) -> Iterator[Examples]:
         """The targets' neighbourhoods. Each is shown to reproduce the whole graph's output."""
         graph, types, profile = index.graph, index.focus_types, self.profile
         if focus.shape[1] == 0:
@@ -310,11 +315,11 @@ class Job:
         self._check_largest(index, focus, costs, context)
         several = context is not Context.WHOLE or graph.num_graphs == 1
         done = 0
-        for chosen in consecutive(costs, self.budget, min(most, self.most) if several else 1):
+        for chosen in consecutive(costs, self.budget, self.most if several else 1):
             for part in self.passes(index.crop(focus[:, chosen], context)):
                 if expected is not None and not self._reproduces(part, expected, done):
                     self._widen(index)
-                    yield from self.crops(index, focus[:, done:], most)
+                    yield from self.crops(index, focus[:, done:])
                     return
                 done += part.size
                 yield part

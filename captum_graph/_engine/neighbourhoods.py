@@ -44,9 +44,7 @@ class Reach:
         """Which edges belong to a relation that can matter; ``None`` if all do."""
         if not self.dead_relations:
             return None
-        counts = torch.tensor(graph.edge_counts, device=graph.device)
-        live = [relation not in self.dead_relations for relation in range(len(counts))]
-        return torch.tensor(live, device=graph.device).repeat_interleave(counts)
+        return ~torch.isin(graph.edge_type, graph.edge_type.new_tensor(self.dead_relations))
 
 
 class Neighbourhoods:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -32,6 +34,9 @@ class Noise:
         """``[steps, variables]``, strictly between 0 and 1."""
         return self._table(steps).index_select(1, self._place)
 
-    def logistic(self, step: int) -> Tensor:
-        table = self._table(range(step, step + 1))[0].logit().to(self._dtype)
-        return table.index_select(0, self._place)
+    def logistic(self, steps: int) -> Iterator[Tensor]:
+        """``[variables]`` for each step in turn."""
+        block = max(1, 2**16 // max(len(self._keys), 1))
+        for first in range(0, steps, block):
+            table = self._table(range(first, min(first + block, steps))).double().logit()
+            yield from (row.index_select(0, self._place) for row in table.to(self._dtype))

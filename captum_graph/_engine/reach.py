@@ -104,8 +104,7 @@ class Ladder:
 
 
 def _sorted_by_target(graph: Graph) -> Graph:
-    edges = torch.arange(graph.num_edges, device=graph.device)
-    order = (graph.type_of("edge", edges) * graph.num_nodes + graph.ends[1]).argsort(stable=True)
+    order = (graph.edge_type * graph.num_nodes + graph.ends[1]).argsort(stable=True)
     nodes = torch.arange(graph.num_nodes, device=graph.device)
     return graph.take(nodes, order, graph.ends[:, order], None, graph.origins)
 
@@ -147,11 +146,12 @@ def _measure(runner: Runner, ladder: Ladder, focus_types: tuple[int, ...]) -> tu
         unchanged = (hops for hops in range(ladder.depth) if not matters(vary(side, hops)))
         return next(unchanged, ladder.depth)
 
-    relation = graph.type_of("edge", torch.arange(graph.num_edges, device=graph.device))
     dead = tuple(
         t
         for t, count in enumerate(graph.edge_counts)
-        if graph.schema.heterogeneous and count and not matters(graph.keep_edges(relation != t))
+        if graph.schema.heterogeneous
+        and count
+        and not matters(graph.keep_edges(graph.edge_type != t))
     )
     if focus is None:
         return Reach(None, dead_relations=dead), Context.WHOLE

@@ -41,6 +41,7 @@ class Profile:
     passed: set[str] = field(default_factory=set)
     """The checks that need not run again, and the warnings already given."""
     codes: dict[Field, Tensor] | None = None
+    taps: dict[Any, Any] = field(default_factory=dict)
 
 
 class _Watcher(TorchFunctionMode):
@@ -56,11 +57,11 @@ class _Watcher(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if isinstance(result, (Tensor, tuple)) and func.__name__ not in ("__get__", "size"):
             self.used.update(map(id, leaves((args, kwargs))))
-        if isinstance(result, Tensor) and result.layout == torch.strided and result._base is None:
-            if not any(result is value for value in args):
-                self.bytes += result.numel() * result.element_size()
-                if result.dim() > 1 and len(result) in self.row_counts and len(result) > 0:
-                    self.width = max(self.width, result.numel() // len(result))
+        dense = isinstance(result, Tensor) and result.layout == torch.strided
+        if dense and result._base is None and not any(result is value for value in args):
+            self.bytes += result.nbytes
+            if result.dim() > 1 and len(result) in self.row_counts and len(result) > 0:
+                self.width = max(self.width, result.numel() // len(result))
         return result
 
 

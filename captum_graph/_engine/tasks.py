@@ -19,7 +19,7 @@ def check_choice(name: str, value: Any, allowed: Any) -> None:
         raise InputError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
-def check_positive(name: str, value: Any, kind: type = int) -> None:
+def check_positive(name: str, value: Any, kind: Any = int) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, kind)) or not value > 0:
         what = "integer" if kind is int else "number"
         raise InputError(f"{name} must be a positive {what}, not {value!r}")
@@ -91,7 +91,8 @@ class Goal:
         logits = self.task.logits(outputs)
         if self.task.name == "binary":
             return logits[..., 0] * (2 * self.target - 1)
-        column = self.target.expand(logits.shape[:-1]).unsqueeze(-1)
+        rows = torch.broadcast_shapes(self.target.shape, logits.shape[:-1])
+        logits, column = logits.expand(*rows, -1), self.target.expand(rows).unsqueeze(-1)
         chosen = logits.gather(-1, column).squeeze(-1)
         if self.task.name == "multiclass":
             return chosen - logits.scatter(-1, column, -torch.inf).logsumexp(-1)

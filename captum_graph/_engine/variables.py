@@ -69,7 +69,7 @@ class Variables:
     """
 
     def __init__(self, job: Job, examples: Examples, wrt: Sequence[Wrt]) -> None:
-        self.job, self.examples, self.wrt = job, examples, wrt
+        self.job, self.examples, self.wrt = job, examples, tuple(wrt)
         self.pieces = [piece for kind in wrt for piece in self._pieces(kind)]
         self._stretches = [p for p in self.pieces if p.wrt != "edges" or p.type == 0]
         self.sizes = [
@@ -169,6 +169,14 @@ class Variables:
                 total = value.new_zeros(examples.num_units).index_add(0, units, join(on_edges))
                 parts.append(total / examples.unit_sizes)
         return join(parts)
+
+    def from_flat(self, on_nodes: Tensor, on_edges: Tensor) -> Tensor:
+        """The point that has the given value for each of the chunk's nodes and edges."""
+        graph, values = self.examples.graph, {"node": on_nodes, "edge": on_edges}
+        sides = [side_of(piece.wrt) for piece in self.pieces]
+        return self.from_rows(
+            [values[s][p.rows + graph.offsets(s)[p.type]] for s, p in zip(sides, self.pieces)]
+        )
 
     def outputs(self, point: Tensor, sanitise: bool = False) -> Tensor:
         """The model's outputs at a point."""

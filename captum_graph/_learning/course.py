@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from captum_graph._engine.chunk import Chunk
-from captum_graph._engine.examples import Examples
+from captum_graph._engine.examples import Examples, consecutive
 from captum_graph._engine.inputs import is_one_graph
 from captum_graph._engine.job import Job
 from captum_graph._engine.tasks import Targets
@@ -21,6 +21,14 @@ from captum_graph.graph import Graph
 MOST_EXAMPLES = 16_384
 _MOST_BYTES = 2**30
 """Examples are prepared once and kept, so their number and size are bounded."""
+
+
+_EDGES_PER_EXAMPLE = 128
+"""A larger example counts as several, so that a step costs about the same on any graph."""
+
+
+_VISITS = 4
+"""Preparing a batch costs several steps, so each is used at least this often."""
 
 
 def shuffled(graphs: Any) -> Any:
@@ -48,14 +56,17 @@ class Course:
         for examples in self._examples():
             if examples.num_units == 0:
                 continue
-            if sum(view.chunk.size for view in self.batches[-1]) >= 0.75 * batch_size:
+            shares = (
+                max(v.chunk.size, len(v.units) / _EDGES_PER_EXAMPLE) for v in self.batches[-1]
+            )
+            if sum(shares) >= 0.6 * batch_size:
                 self.batches.append([])
             view = viewer(Chunk(job, examples, targets=targets))
             self.batches[-1].append(view)
             count += examples.size
             size += sum(value.nbytes for value in examples.graph.fields.values())
             size += examples.cost * (100 + 2 * job.profile.width)
-            if count >= self._wanted or size >= _MOST_BYTES:
+            if len(self.batches) > steps // _VISITS or count >= self._wanted or size >= _MOST_BYTES:
                 break
         if count == 0:
             raise InputError("fit needs at least one example with an edge")
@@ -72,9 +83,8 @@ class Course:
         job = self.job
         if job.runner.level == "graph":
             for block in job.blocks():
-                examples = job.graphs(block)
-                for chosen in self._in_batches(torch.randperm(examples.size).to(block.device)):
-                    yield from job.passes(examples.select(chosen))
+                for batch in self._in_batches(job.graphs(block)):
+                    yield from job.passes(batch)
             return
         # Each graph gives a few targets in turn, so that all are heard from before the limit.
         share = max(self._wanted // (job.inputs.expected_graphs or 1), 1)
@@ -88,12 +98,17 @@ class Course:
             streams = [stream for stream, examples in turns if examples is not None]
             yield from (examples for _, examples in turns if examples is not None)
 
-    def _in_batches(self, order: Tensor) -> tuple[Tensor, ...]:
-        return order.tensor_split(max(1, round(len(order) / self._batch_size)))
+    def _in_batches(self, examples: Examples) -> Iterator[Examples]:
+        order = torch.randperm(examples.size).to(examples.graph.device)
+        explained = examples.edge_owner[examples.edge_place >= 0].bincount(minlength=examples.size)
+        costs = explained[order].clamp(min=_EDGES_PER_EXAMPLE)
+        for run in consecutive(costs, self._batch_size * _EDGES_PER_EXAMPLE, examples.size):
+            yield examples.select(order[run])
 
     def _crops(self, graph: Graph, types: tuple[int, ...], focus: Tensor) -> Iterator[Examples]:
         index = self.job.neighbourhoods(graph, types)
-        yield from self.job.crops(index, focus, most=self._batch_size)
+        for crop in self.job.crops(index, focus):
+            yield from self._in_batches(crop)
 
     def _targets(self, graph: Graph, count: int) -> Iterator[tuple[tuple[int, ...], Tensor]]:
         focus = self.job.focus
@@ -118,7 +133,7 @@ class Course:
     ) -> None:
         """Minimise ``loss(batch, progress)``, where progress runs from 0 to 1."""
         parameters = list(network.parameters())
-        optimiser = torch.optim.Adam(parameters, lr=lr)
+        optimiser = torch.optim.Adam(parameters, lr=lr, foreach=True)
         order: list[int] = []
         with self.job.progress(self.steps, "step") as bar:
             for step in range(self.steps):
@@ -130,7 +145,7 @@ class Course:
                 optimiser.zero_grad()
                 # Naming the inputs keeps gradients off the user's model.
                 loss(self.batches[order.pop()], progress).backward(inputs=parameters)
-                nn.utils.clip_grad_norm_(parameters, 1.0)
+                nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
                 optimiser.step()
                 bar.update()
         if not all(parameter.isfinite().all() for parameter in parameters):

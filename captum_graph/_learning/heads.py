@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from captum_graph._engine.binding import parameters_of
-from captum_graph._engine.tasks import Goal
 from captum_graph._learning.views import View, Viewer
 from captum_graph.errors import InputError, UnsupportedModelError
 
@@ -60,22 +59,13 @@ class Head:
         table = torch.cat(ends)
         return self._function({source: table} if schema.heterogeneous else table, links)
 
-    @cached_property
-    def _differentiable(self) -> tuple[Tensor, Tensor]:
-        point = self.embeddings.clone().requires_grad_()
-        return point, self(point)
-
-    @cached_property
-    def goals(self) -> list[Goal]:
-        return self._chunk.goals(self._differentiable[1])
-
     def gradients(self) -> Tensor:
         """``[goals, rows, embedding]``."""
-        point, outputs = self._differentiable
+        point = self.embeddings.clone().requires_grad_()
+        outputs = self(point)
         if not outputs.requires_grad:
             raise UnsupportedModelError(
                 "the head must be differentiable: look for no_grad or detach"
             )
-        return torch.stack(
-            [torch.autograd.grad(g(outputs).sum(), point, retain_graph=True)[0] for g in self.goals]
-        )
+        values = [goal(outputs).sum() for goal in self._chunk.goals(outputs)]
+        return torch.stack([torch.autograd.grad(v, point, retain_graph=True)[0] for v in values])

@@ -30,14 +30,17 @@ class Tap:
 
 @contextmanager
 def listening(
-    modules: Sequence[nn.Module], heard: Callable[[nn.Module, int, Any], None]
+    modules: Sequence[nn.Module], heard: Callable[[nn.Module, int, Any], Any]
 ) -> Iterator[None]:
-    """Report each module's outputs, with the number of its call."""
+    """Report each module's outputs, with the number of its call. ``heard`` may replace them."""
     calls: Counter[nn.Module] = Counter()
 
-    def hook(module: nn.Module, _: Any, output: Any) -> None:
-        heard(module, calls[module], output[0] if isinstance(output, tuple) else output)
+    def hook(module: nn.Module, _: Any, output: Any) -> Any:
+        changed = heard(module, calls[module], output[0] if isinstance(output, tuple) else output)
         calls[module] += 1
+        return (
+            (changed, *output[1:]) if changed is not None and isinstance(output, tuple) else changed
+        )
 
     with ExitStack() as stack:
         for module in dict.fromkeys(modules):
@@ -102,17 +105,25 @@ def any_link(job: Job, graph: Graph) -> Tensor | None:
 
 @contextmanager
 def tapping(taps: Sequence[Tap], graph: Graph) -> Iterator[dict[Tap, Tensor]]:
-    """The taps' rows, filled in by a pass on ``graph``."""
+    """The taps' rows, filled in by a pass on ``graph``. Its output is differentiable in them."""
     rows: dict[Tap, Tensor] = {}
 
-    def heard(module: nn.Module, call: int, output: Any) -> None:
+    def heard(module: nn.Module, call: int, output: Any) -> Any:
         for tap in taps:
             if tap.module is module and tap.call == call:
                 found = rows_for(output, graph, tap.node_type)
                 if found is None:
                     raise InputError(f"{type(module).__name__} does not return a row per node here")
-                # Copied, because an in-place activation may follow.
-                rows[tap] = found.detach().flatten(1).clone()
+                rows[tap] = (
+                    found.flatten(1)
+                    if found.requires_grad
+                    else found.flatten(1).detach().requires_grad_()
+                )
+                # The model goes on with a copy, because an in-place activation may follow.
+                copy = rows[tap].view(found.shape).clone()
+                name = graph.schema.node_types[tap.node_type]
+                output = {**output, name: copy} if isinstance(output, Mapping) else copy
+        return output
 
     with listening([tap.module for tap in taps], heard):
         yield rows
@@ -120,6 +131,7 @@ def tapping(taps: Sequence[Tap], graph: Graph) -> Iterator[dict[Tap, Tensor]]:
 
 def stack_types(graph: Graph, parts: Sequence[tuple[int, Tensor]]) -> Tensor:
     """One ``[nodes, width]`` table from ``(node type, rows)`` pairs. Narrow types are padded."""
+    parts = [(node_type, rows.detach()) for node_type, rows in parts]
     tables = [
         join([rows for t, rows in parts if t == node_type] or [parts[0][1].new_zeros(count, 0)], 1)
         for node_type, count in enumerate(graph.node_counts)

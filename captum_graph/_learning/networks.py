@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from captum_graph._learning.views import WALK_STEPS, View
+from captum_graph._engine.tasks import Task
+from captum_graph._learning.views import View
 from captum_graph.graph import join
 
 
@@ -20,15 +21,18 @@ class Sizes(NamedTuple):
     structure: int
     node_types: int
     has_target: bool
+    targets: int
+    """The classes or columns that a predicting model can be asked about."""
 
     @classmethod
-    def of(cls, view: View) -> Sizes:
+    def of(cls, view: View, task: Task) -> Sizes:
         return cls(
             view.table.shape[1],
             view.context.shape[1],
             view.structure.shape[1],
             len(view.chunk.examples.graph.node_counts),
             view.flows is not None,
+            0 if task.name is None else task.choices(view.chunk.outputs),
         )
 
 
@@ -39,26 +43,36 @@ def spread(values: Tensor) -> Tensor:
     return torch.where(each > 0, each, 1.0)
 
 
-class Standardise(nn.Module):
-    """Centres and scales columns, by statistics that are kept for each type of row."""
+class Whiten(nn.Module):
+    """Centres rows and partly decorrelates their columns, by statistics kept per type of row.
+
+    An embedding's columns are strongly correlated, which would make training slow.
+    """
 
     mean: Tensor
-    scale: Tensor
+    matrix: Tensor
 
     def __init__(self, types: int, width: int) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(types, width))
-        self.register_buffer("scale", torch.ones(types, width))
+        self.register_buffer("matrix", torch.zeros(types, width, width))
 
     def calibrate(self, values: Tensor, types: Tensor) -> None:
-        for kind in types.unique().tolist():
+        for kind in types.unique().tolist() if values.numel() else ():
             rows = values[types == kind].to(self.mean.dtype)
             self.mean[kind] = rows.mean(0)
-            self.scale[kind] = spread(rows - self.mean[kind])
+            scale = spread(rows - self.mean[kind])
+            rows = (rows - self.mean[kind]) / scale
+            variances, axes = torch.linalg.eigh((rows.T @ rows / len(rows)).double())
+            variances = variances.clamp(min=0)
+            gains = (variances + 0.05).rsqrt()
+            gains = gains / (variances * gains**2).mean().sqrt().clamp(min=0.1)
+            self.matrix[kind] = ((axes * gains) @ axes.T).to(scale) / scale[:, None]
 
-    def forward(self, values: Tensor, types: Tensor | int) -> Tensor:
-        types = 0 if len(self.mean) == 1 else types
-        return (values - self.mean[types]) / self.scale[types]
+    def forward(self, values: Tensor, counts: Sequence[int], weight: Tensor) -> Tensor:
+        """Whiten rows that come type by type, ``counts`` of each, and multiply by ``weight.T``."""
+        parts = zip(values.to(weight.dtype).split(list(counts)), self.mean, self.matrix)
+        return join([(rows - mean) @ (matrix @ weight.T) for rows, mean, matrix in parts])
 
 
 class EdgeNetwork(nn.Module):
@@ -71,14 +85,14 @@ class EdgeNetwork(nn.Module):
 
     def __init__(self, sizes: Sizes, width: int, outputs: int) -> None:
         super().__init__()
-        self.nodes = Standardise(sizes.node_types, sizes.node)
-        self.contexts = Standardise(sizes.node_types, sizes.context)
+        self.nodes = Whiten(sizes.node_types, sizes.node)
+        self.contexts = Whiten(sizes.node_types, sizes.context)
         self.ends = nn.Linear(sizes.node, 2 * width, bias=False)
         # A constant column joins the context, which may be empty.
         self.context = nn.Linear(sizes.context + 1, width, bias=False)
         self.structure = nn.Linear(sizes.structure, width, bias=False)
         self.hidden = nn.Linear(width, width)
-        self.walk = nn.Linear(WALK_STEPS, width) if sizes.has_target else None
+        self.gate = nn.Sequential(nn.Linear(sizes.structure, 16), nn.SiLU(), nn.Linear(16, width))
         self.head = nn.Linear(width, outputs, bias=False)
         self.register_buffer("output_scale", torch.ones(outputs))
 
@@ -92,16 +106,27 @@ class EdgeNetwork(nn.Module):
         self.contexts.calibrate(join([view.context for view in views]), join(types))
 
     def forward(self, view: View) -> Tensor:
-        source, target = self.ends(self.nodes(view.nodes, view.node_types)).chunk(2, dim=1)
-        context = self.contexts(view.context, view.context_types[0])
-        context = self.context(nn.functional.pad(context, (0, 1), value=1.0))
+        counts = view.chunk.examples.graph.node_counts
+        source, target = self.nodes(view.nodes, counts, self.ends.weight).chunk(2, dim=1)
+        sizes = [len(view.context) * (t == view.context_types[0]) for t in range(len(counts))]
+        context = (
+            self.contexts(view.context, sizes, self.context.weight[:, 1:])
+            + self.context.weight[:, 0]
+        )
         target = target + context.index_select(0, view.node_owner)
         first = source.index_select(0, view.ends[0]) + target.index_select(0, view.ends[1])
-        first = (first + self.structure(view.structure.to(first.dtype))).relu()
-        hidden = self.hidden(first).relu()
-        if self.walk is not None and view.flows is not None:
-            hidden = hidden * self.walk(view.flows.to(hidden.dtype).sqrt())
+        structure = view.structure.to(first.dtype)
+        first = first + self.structure(structure)
+        gate = self.gate(structure) + 1
+        if view.flows is not None:
+            gate = gate * (view.flows.sum(1, keepdim=True).sqrt()).to(gate.dtype)
+        hidden = (first + self.hidden(first.relu()).relu()) * gate
         return view.per_unit(hidden)
+
+    def along(self, view: View, hidden: Tensor, direction: Tensor) -> Tensor:
+        """Each unit's outputs, projected on its example's ``direction``."""
+        weights = direction.to(hidden.dtype) @ self.head.weight
+        return (hidden * weights.index_select(0, view.unit_owner)).sum(1)
 
 
 class GatedNetwork(nn.Module):

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from captum_graph._engine.chunk import Chunk
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import Job
 from captum_graph._engine.runner import private_copy
-from captum_graph._learning.layers import Tap, any_link, pad, stack_types, tapping
+from captum_graph._learning.layers import Tap, any_link, find_taps, pad, stack_types, tapping
 from captum_graph.graph import Graph, join
 
 WALK_STEPS = 3
@@ -77,6 +77,18 @@ class Viewer:
         self.job, self.taps, self.reads_output = job, taps, reads_output
         self._whole: tuple[Graph, Tensor, int] | None = None
 
+    @classmethod
+    def of(
+        cls, job: Job, layer: nn.Module | None, most: int = 1, reads_output: bool = False
+    ) -> Viewer:
+        """The job's viewer, which reads ``layer``, or else the last ``most`` layers."""
+        if job.viewer is None:
+            taps = job.profile.taps
+            if (layer, most) not in taps:
+                taps[layer, most] = find_taps(job, layer, most) if most or layer else []
+            job.viewer = cls(job, taps[layer, most], reads_output)
+        return job.viewer
+
     @torch.no_grad()
     def __call__(self, chunk: Chunk) -> View:
         examples = chunk.examples
@@ -91,12 +103,15 @@ class Viewer:
             degrees = graph.in_degrees
         else:
             # Embeddings at a crop's rim are wrong, so they come from the whole graph.
-            table, width = self._whole_table(whole)
+            table, width = self.whole_table(whole)
             rows = examples.node_source.clamp(min=0)
             context = join([table[rows[focus], :width] for focus in examples.focus], dim=1)
             degrees = whole.in_degrees[rows]
             flows = _walk(examples, ends, degrees.to(table.dtype))
         structure = [degrees[ends].T.to(table.dtype).log1p()]
+        if examples.focus is None:  # A mean over the nodes makes every effect shrink with size.
+            sizes = examples.node_owner.bincount()[examples.edge_owner[edges], None]
+            structure.append(sizes.to(table.dtype).log() - 3)
         if graph.schema.heterogeneous:
             structure.append(F.one_hot(graph.type_of("edge", edges), len(graph.edge_counts)))
         if flows is not None and examples.focus is not None:
@@ -105,7 +120,7 @@ class Viewer:
             chunk,
             table,
             rows,
-            graph.type_of("node", torch.arange(graph.num_nodes, device=graph.device)),
+            graph.node_type,
             ends,
             examples.edge_unit[edges],
             context,
@@ -113,7 +128,8 @@ class Viewer:
             flows,
         )
 
-    def _whole_table(self, graph: Graph) -> tuple[Tensor, int]:
+    @torch.no_grad()
+    def whole_table(self, graph: Graph) -> tuple[Tensor, int]:
         """All the nodes' embeddings, and how many leading columns make a target's context."""
         if self._whole is None or self._whole[0] is not graph:
             job, tables = self.job, []
@@ -138,6 +154,14 @@ class Viewer:
             return values
         parts = values.split(self.output_widths(examples), dim=-1)
         return join([pad(part, view.context.shape[-1] // len(parts)) for part in parts], dim=-1)
+
+    def like_output(self, view: View, values: Tensor) -> Tensor:
+        """The reverse of ``like_context``."""
+        if values.shape[-1] == view.chunk.outputs.shape[-1]:
+            return values
+        widths = self.output_widths(view.chunk.examples)
+        parts = values.chunk(len(widths), dim=-1)
+        return join([part[..., :width] for part, width in zip(parts, widths)], dim=-1)
 
     def output_widths(self, examples: Examples) -> list[int]:
         """The width of the embedding of each end of the target."""

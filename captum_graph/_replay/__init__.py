@@ -8,19 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from captum_graph._replay.optimise import optimise
 from captum_graph._replay.record import Recorder
 from captum_graph._replay.tape import Tape
 
-__all__ = ["Tape", "record"]
+__all__ = ["Tape", "optimise", "record"]
 
 
-def record(function: Callable[[Tensor], Tensor], point: Tensor) -> Tape | None:
-    """A tape that computes ``function``, or ``None`` if its course depends on its input."""
+def record(
+    function: Callable[[Tensor], Tensor], point: Tensor, frozen: bool = False
+) -> Tape | None:
+    """The calls that ``function`` makes, or ``None`` if its course depends on its input."""
     point = point.detach().clone().requires_grad_()
-    with Recorder(point) as recorder:
+    with torch.enable_grad(), Recorder(point, frozen) as recorder:
         output = function(point)
-    tape = recorder.finish(output)
-    return None if tape is None else optimise(tape)
+    return recorder.finish(output)

@@ -4,18 +4,73 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from captum_graph._replay.product import SparseProduct
-from captum_graph._replay.tape import Step, Tape, leaves, map_leaves
+from captum_graph._replay.prune import prune
+from captum_graph._replay.tape import Step, Tape, is_position_vector, leaves, map_leaves
 from captum_graph.masking.primitives import weighted_sum
 
 
 def optimise(tape: Tape) -> Tape:
-    return tape.rewritten(_simplify).rewritten(_Sharing()).rewritten(_Fusion())
+    tape = tape.rewritten(_simplify).rewritten(_project_first).rewritten(_Sharing())
+    return prune(tape).rewritten(_Fusion()).rewritten(_fold)
+
+
+def _fold(step: Step) -> Any:
+    """Compute once the gathers of constants that no sparse product took over."""
+    return step if step.sources() else step.func(*step.args, **step.kwargs)
+
+
+def _project_first(step: Step) -> Step:
+    """Apply a narrowing linear layer to the constant features, before they are aggregated."""
+    if step.name not in ("linear", "matmul", "mm") or step.kwargs or len(step.shape) != 2:
+        return step
+    rows, weight, bias = (*step.args, None)[:3]
+    if not isinstance(weight, Tensor) or weight.dim() != 2 or weight.dtype != step.dtype:
+        return step
+    weight = weight.T if step.name == "linear" else weight
+    projected = _project(rows, weight) if weight.shape[1] < weight.shape[0] else None
+    if projected is None:
+        return step
+    return (
+        projected
+        if bias is None
+        else Step(torch.add, (projected, bias), {}, step.shape, step.dtype)
+    )
+
+
+def _project(rows: Any, weight: Tensor) -> Any:
+    """``rows @ weight`` with the product moved onto constants, if ``rows`` is linear in them."""
+    if not isinstance(rows, (Step, Tensor)) or rows.shape[1:] != weight.shape[:1]:
+        return None
+    if isinstance(rows, Tensor):
+        return rows @ weight if rows.dtype == weight.dtype else None
+    args = list(rows.args)
+    if rows.name == "add":
+        linear = [0, 1]
+    elif rows.name in ("mul", "div") and _is_uniform(args[1]):
+        linear = [0]
+    elif rows.name == "mul" and _is_uniform(args[0]):
+        linear = [1]
+    elif (rows.func is weighted_sum or rows.name == "index_select") and args[1] in (0, -2):
+        linear = [0]
+    else:
+        return None
+    for position in linear:
+        args[position] = _project(args[position], weight)
+    if rows.kwargs or any(args[position] is None for position in linear):
+        return None
+    return Step(rows.func, tuple(args), {}, (rows.shape[0], weight.shape[1]), rows.dtype)
+
+
+def _is_uniform(factor: Any) -> bool:
+    """Whether a factor is the same for all channels."""
+    return not isinstance(factor, (Step, Tensor)) or factor.shape[-1:] in ((), (1,))
 
 
 def _simplify(step: Step) -> Step:
@@ -29,17 +84,19 @@ def _simplify(step: Step) -> Step:
             same = isinstance(kept, Step) and (kept.shape, kept.dtype) == (step.shape, step.dtype)
             if same and isinstance(other, Tensor) and bool((other == neutral).all()):
                 return kept
-    if name == "view" and not isinstance(args[-1], torch.dtype):
+    expanded = len(args) == 2 and isinstance(args[1], Step) and args[1].name == "expand"
+    if name in ("mul", "div") and expanded and args[0].shape == step.shape:
+        # PyG spreads a mean's count over the channels, which broadcasting does for free.
+        return replace(step, args=(args[0], args[1].args[0]))
+    if name in ("view", "reshape") and not isinstance(args[-1], torch.dtype):
+        if args[0].shape == step.shape:
+            return args[0]
         # Other rewrites may change a layout.
         return Step(Tensor.reshape, (args[0], step.shape), {}, step.shape, step.dtype)
-    if name == "__getitem__" and _is_position_vector(args[1]):
+    if name == "__getitem__" and is_position_vector(args[1]):
         index = args[1] % max(args[0].shape[0], 1)
         return Step(Tensor.index_select, (args[0], 0, index), {}, step.shape, step.dtype)
     return step
-
-
-def _is_position_vector(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() == 1 and value.dtype == torch.long
 
 
 class _Sharing:
@@ -100,14 +157,13 @@ class _Fusion:
         return Step(_aggregate, arguments, {}, step.shape, step.dtype)
 
 
-def _split_scale(messages: Any) -> tuple[Step, Any] | None:
+def _split_scale(messages: Any) -> tuple[Any, Any] | None:
     """``messages * factor``, where the factor is the same for all channels."""
     if isinstance(messages, Step) and messages.name == "mul" and len(messages.args) == 2:
         for rest, factor in (messages.args, messages.args[::-1]):
             if not isinstance(rest, (Step, Tensor)) or rest.dtype != messages.dtype:
                 continue
-            uniform = not isinstance(factor, (Step, Tensor)) or factor.shape[-1:] in ((), (1,))
-            if uniform and rest.shape == messages.shape:
+            if _is_uniform(factor) and rest.shape == messages.shape:
                 return rest, factor
     return None
 
@@ -115,7 +171,7 @@ def _split_scale(messages: Any) -> tuple[Step, Any] | None:
 def _split_gather(messages: Any) -> tuple[Any, Tensor] | None:
     if isinstance(messages, Step) and messages.name == "index_select" and len(messages.args) == 3:
         source, dim, index = messages.args
-        if dim % len(source.shape) == 0 and _is_position_vector(index):
+        if dim % len(source.shape) == 0 and is_position_vector(index):
             return source, index
     return None
 

@@ -4,44 +4,53 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from captum_graph._replay.tape import Step, Tape, leaves, map_leaves
+from captum_graph._replay.tape import Step, Tape, is_position_vector, leaves, map_leaves
 
 _METADATA = frozenset(
-    """__get__ __len__ dim element_size get_device is_complex is_contiguous is_floating_point
-    ndimension nelement numel size storage_offset stride type""".split()
+    """__get__ __len__ dim element_size get_device is_complex is_contiguous
+    is_floating_point ndimension nelement numel size storage_offset stride type""".split()
 )
 _SHAPE_ONLY = frozenset(
     """empty_like full_like new_empty new_full new_ones new_tensor new_zeros ones_like
     zeros_like""".split()
 )
-_SHAPE_OF_SECOND = frozenset("expand_as reshape_as to type_as view_as".split())
+_SHAPE_OF_SECOND = frozenset(["expand_as", "reshape_as", "to", "type_as", "view_as"])
 _POINTWISE = frozenset(
-    """__and__ __eq__ __invert__ __or__ __rdiv__ add bitwise_and bitwise_not bitwise_or clamp clone
-    div double eq expand expand_as float ge gt le logical_and logical_not logical_or lt
-    masked_fill masked_fill_ mul mul_ ne pow reshape to type type_as unsqueeze view where""".split()
+    """__and__ __eq__ __invert__ __or__ __rdiv__ add bitwise_and bitwise_not bitwise_or
+    clamp clone div double eq expand expand_as float ge gt le logical_and logical_not
+    logical_or lt masked_fill masked_fill_ mul mul_ ne pow reshape to type type_as
+    unsqueeze view where""".split()
 )
 """All that may read a changing integer or boolean. Anything else could make shapes change."""
 
-_OUT_OF_PLACE = frozenset("add_ clamp_ div_ exp_ masked_fill_ mul_ pow_ relu_ sub_".split())
-_CHANGING_SHAPE = frozenset("argwhere nonzero to_sparse unique unique_consecutive".split())
+_OUT_OF_PLACE = frozenset("""add_ clamp_ div_ exp_ masked_fill_ mul_ pow_ relu_ sub_""".split())
+_CHANGING_SHAPE = frozenset(["argwhere", "nonzero", "to_sparse", "unique", "unique_consecutive"])
 
 
 class Recorder(TorchFunctionMode):
-    """Turns every call that depends on ``point`` into a step. Other results are constants."""
+    """Turns every call that depends on ``point`` into a step. Other results are constants.
 
-    def __init__(self, point: Tensor) -> None:
+    Args:
+        frozen: Record whatever the function chooses as a constant, instead of giving
+            up. The tape is then exact only where the same choices are made.
+    """
+
+    def __init__(self, point: Tensor, frozen: bool = False) -> None:
         super().__init__()
+        self._frozen = frozen
         self._input = Step(Tensor.clone, (), shape=tuple(point.shape), dtype=point.dtype)
         # Holding the tensors keeps their id() from being reused.
         self._steps = {id(point): (self._input, point, point._version)}
         self._made: dict[int, Tensor] = {}
         self._constants: dict[int, tuple[Tensor, Tensor, int]] = {}
+        self._gathers: dict[int, tuple[Tensor, Tensor, tuple[int, ...]]] = {}
         self._overwritten: set[int] = set()
         self._faithful = True
 
@@ -62,16 +71,18 @@ class Recorder(TorchFunctionMode):
         changing = [leaf for leaf in leaves(read) if id(leaf) in self._steps]
         if not changing or name in _SHAPE_ONLY:
             return self._run_constant(func, args, kwargs)
-        if not torch.is_grad_enabled():  # Inside a custom Function, whose kernels are hidden.
-            self._faithful = False
+        if not torch.is_grad_enabled() or kwargs.get("out") is not None:
+            self._faithful = False  # Without gradients, this is inside a custom Function.
         if name in _METADATA and not isinstance(result := func(*args, **kwargs), Tensor):
             return result
-        if "out" in kwargs and kwargs["out"] is not None or name in _CHANGING_SHAPE:
+        choices = _choices(name, args, kwargs, changing)
+        if self._frozen and choices:
+            for value in choices:
+                self._made[id(value)] = self._steps.pop(id(value))[1]
+            if not any(id(value) in self._steps for value in changing):
+                return self._run_constant(func, args, kwargs)
+        elif choices:
             self._faithful = False
-        if any(not value.is_floating_point() for value in changing):
-            masked_write = name == "__setitem__" and not isinstance(args[2], Tensor)
-            lone_where = name == "where" and len(args) + len(kwargs) == 1
-            self._faithful &= (name in _POINTWISE or masked_write) and not lone_where
         if _writes(name, kwargs):
             return self._run_write(func, args, kwargs)
         step = self._step(func, args, kwargs)
@@ -88,6 +99,9 @@ class Recorder(TorchFunctionMode):
         for part in result if isinstance(result, (tuple, list)) else (result,):
             if isinstance(part, Tensor):
                 self._made[id(part)] = part
+                if _is_gather(func.__name__, args):
+                    versions = (part._version, args[0]._version, args[-1]._version)
+                    self._gathers[id(part)] = (args[0], args[-1], versions)
                 if func.__name__ not in _SHAPE_ONLY:
                     for leaf in leaves((args, kwargs)):
                         if isinstance(leaf, Tensor) and id(leaf) not in self._steps:
@@ -111,14 +125,14 @@ class Recorder(TorchFunctionMode):
         elif name in _OUT_OF_PLACE and alike:
             step = self._step(getattr(Tensor, name[:-1]), (before, *args[1:]), kwargs)
         else:
-            step = self._step(_write_to_copy, (func, before, *args[1:]), kwargs)
+            step = self._step(_OnCopy(func), (before, *args[1:]), kwargs)
         result = func(*args, **kwargs)
         self._register(target, step)
         return result
 
     def _step(self, func: Callable, args: tuple, kwargs: dict) -> Step:
         if func.__name__ in _SHAPE_OF_SECOND and len(args) == 2 and isinstance(args[1], Tensor):
-            shaped = {"expand_as": Tensor.expand, "view_as": Tensor.reshape}
+            shaped: dict[str, Callable] = {"expand_as": Tensor.expand}
             if func.__name__ in ("to", "type_as"):
                 func, args = Tensor.to, (args[0], args[1].device, args[1].dtype)
             else:
@@ -129,7 +143,7 @@ class Recorder(TorchFunctionMode):
         if isinstance(result, Tensor) and result.layout == torch.strided:
             step.shape, step.dtype = tuple(result.shape), result.dtype
             self._steps[id(result)] = (step, result, result._version)
-        else:
+        elif isinstance(result, Tensor) or not self._frozen:
             self._faithful = False
 
     def _argument(self, value: Any) -> Any:
@@ -140,6 +154,12 @@ class Recorder(TorchFunctionMode):
             self._faithful &= value._version == version  # Else it was written through a view.
             return step
         self._check_constant(value)
+        if id(value) in self._gathers:
+            # Left as a step, so that a sparse product can read the nodes, not a copy per edge.
+            source, index, versions = self._gathers[id(value)]
+            if versions == (value._version, source._version, index._version):
+                args = (self._argument(source), 0, self._argument(index) % len(source))
+                return Step(Tensor.index_select, args, {}, tuple(value.shape), value.dtype)
         if id(value) not in self._constants:
             self._constants[id(value)] = (value, value.detach(), value._version)
         return self._constants[id(value)][1]
@@ -151,13 +171,44 @@ class Recorder(TorchFunctionMode):
             self._faithful &= value.untyped_storage().data_ptr() not in self._overwritten
 
 
+def _choices(name: str, args: tuple, kwargs: dict, changing: list[Tensor]) -> list[Tensor]:
+    """The changing arguments that could change a shape, or the course of the function."""
+    if name in _CHANGING_SHAPE or (name == "where" and len(args) + len(kwargs) == 1):
+        return changing
+    masked_write = name == "__setitem__" and not isinstance(args[2], Tensor)
+    if name in _POINTWISE or masked_write:
+        return []
+    source = args[0] if name in ("__getitem__", "index_select") else None
+    return [value for value in changing if not value.is_floating_point() and value is not source]
+
+
+def _is_gather(name: str, args: tuple) -> bool:
+    if name not in ("index_select", "__getitem__") or not is_position_vector(args[-1]):
+        return False
+    source = args[0]
+    along_rows = name == "__getitem__" or (len(args) == 3 and args[1] % source.dim() == 0)
+    is_table = source.dim() > 1 and source.numel() > 0 and source.layout == torch.strided
+    return along_rows and is_table and source.is_floating_point()
+
+
 def _writes(name: str, kwargs: dict) -> bool:
     if name.endswith("__"):
         return name in ("__setitem__", "__iand__", "__ior__", "__ixor__")
     return name.endswith("_") or bool(kwargs.get("inplace"))
 
 
-def _write_to_copy(write: Callable, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    copy = target.clone()
-    write(copy, *args, **kwargs)
-    return copy
+@dataclass(frozen=True)
+class _OnCopy:
+    """The out-of-place form of an in-place operation."""
+
+    write: Callable
+
+    @property
+    def __name__(self) -> str:
+        name = self.write.__name__
+        return name if name.endswith("__") else name.removesuffix("_")
+
+    def __call__(self, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        copy = target.clone()
+        self.write(copy, *args, **kwargs)
+        return copy

@@ -18,7 +18,7 @@ class Step:
     func: Callable[..., Any]
     args: tuple
     kwargs: dict[str, Any] = field(default_factory=dict)
-    shape: tuple[int, ...] | None = None
+    shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
 
     @property
@@ -27,6 +27,10 @@ class Step:
 
     def sources(self) -> list[Step]:
         return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Step)]
+
+
+def is_position_vector(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 1 and value.dtype == torch.long
 
 
 def leaves(tree: Any) -> Iterator[Any]:
@@ -69,12 +73,16 @@ class Tape:
         return ordered
 
     @cached_property
-    def _last_uses(self) -> dict[Step, list[Step]]:
+    def _schedule(self) -> dict[Step, tuple[list[Step], bool]]:
+        """Per step: the results that it is the last to use, and whether none of its is nested."""
+        schedule: dict[Step, tuple[list[Step], bool]] = {
+            step: ([], len(step.sources()) == sum(type(arg) is Step for arg in step.args))
+            for step in self.steps
+        }
         last = {source: step for step in self.steps for source in step.sources()}
-        finished: dict[Step, list[Step]] = {step: [] for step in self.steps}
         for source, step in last.items():
-            finished[step].append(source)
-        return finished
+            schedule[step][0].append(source)
+        return schedule
 
     def rewritten(self, rewrite: Callable[[Step], Step]) -> Tape:
         """Pass each step, with its sources already rewritten, through ``rewrite``."""
@@ -88,15 +96,30 @@ class Tape:
             done[step] = rewrite(Step(step.func, args, kwargs, step.shape, step.dtype))
         return Tape(self.input, done[self.output])
 
+    @torch.no_grad()
+    def trace(self, point: Tensor) -> dict[Step, Any]:
+        """The result of every step."""
+        values = {self.input: point}
+        for step in self.steps:
+            values[step] = _run(step, values)
+        return values
+
     def __call__(self, point: Tensor) -> Tensor:
         values = {self.input: point}
-
-        def value(leaf: Any) -> Any:
-            return values[leaf] if type(leaf) is Step else leaf
-
-        for step, finished in self._last_uses.items():
-            kwargs = map_leaves(value, step.kwargs) if step.kwargs else step.kwargs
-            values[step] = step.func(*map_leaves(value, step.args), **kwargs)
+        for step, (finished, flat) in self._schedule.items():
+            if flat:
+                args = [values[arg] if type(arg) is Step else arg for arg in step.args]
+                values[step] = step.func(*args, **step.kwargs)
+            else:
+                values[step] = _run(step, values)
             for source in finished:
                 del values[source]
         return values[self.output]
+
+
+def _run(step: Step, values: dict[Step, Any]) -> Any:
+    def value(leaf: Any) -> Any:
+        return values[leaf] if type(leaf) is Step else leaf
+
+    args, kwargs = map_leaves(value, (step.args, step.kwargs))
+    return step.func(*args, **kwargs)

@@ -186,8 +186,10 @@ class PathAttribution(GraphAttribution):
             if return_delta:
                 with torch.no_grad():
                     start = chunk.model(sanitise=True)(baseline)
-                change = torch.stack([goal(chunk.outputs) - goal(start) for goal in goals])
-                deltas.append(chunk.total(scores) - change.view(len(goals), chunk.size, -1).sum(2))
+                change = [
+                    chunk.value(goal, chunk.outputs) - chunk.value(goal, start) for goal in goals
+                ]
+                deltas.append(chunk.total(scores) - torch.stack(change))
             return scores
 
         scores = self._attribute(explain, request, target, wrt)

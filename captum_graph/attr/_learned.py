@@ -18,7 +18,6 @@ from captum_graph._engine.runner import Level
 from captum_graph._engine.tasks import Targets, Task, check_choice, check_positive
 from captum_graph._learning import storage
 from captum_graph._learning.course import Course, shuffled
-from captum_graph._learning.layers import Tap, find_taps
 from captum_graph._learning.networks import Sizes
 from captum_graph._learning.views import View, Viewer
 from captum_graph.attr._base import GraphAttribution, WrtArgument
@@ -56,7 +55,6 @@ class LearnedAttribution(GraphAttribution):
         self.network: Any = None
         self._sizes: Sizes | None = None
         self._fingerprint: set[str] = set()
-        self._taps: tuple[Any, list[Tap]] | None = None
         self._verified: list[tuple[int, int]] = []
 
     @staticmethod
@@ -71,8 +69,10 @@ class LearnedAttribution(GraphAttribution):
     def _train(self, network: Any, course: Course, viewer: Viewer) -> None:
         raise NotImplementedError
 
-    def _find_taps(self, job: Job) -> list[Tap]:
-        return find_taps(job, self.layer)
+    @property
+    def _layers_read(self) -> int:
+        """How many of the last message-passing layers give the embeddings, without ``layer=``."""
+        return 4
 
     @property
     def _model_level(self) -> Level:
@@ -80,9 +80,7 @@ class LearnedAttribution(GraphAttribution):
         return "node" if self.explains_encoder and self.level == "link" else self.level
 
     def _viewer(self, job: Job) -> Viewer:
-        if self._taps is None or self._taps[0] is not job.profile:
-            self._taps = (job.profile, self._find_taps(job))
-        return Viewer(job, self._taps[1], self.explains_encoder)
+        return Viewer.of(job, self.layer, self._layers_read, self.explains_encoder)
 
     def _fit(self: Self, request: Request, target: Any = None) -> Self:
         if request.level != "graph":
@@ -96,7 +94,7 @@ class LearnedAttribution(GraphAttribution):
                 viewer, targets = self._viewer(job), Targets(self.task, target)
                 steps, batch_size = self.settings["steps"], self.settings["batch_size"]
                 course = Course(job, viewer, self.level == "link", steps, batch_size, targets)
-                sizes = Sizes.of(course.batches[0][0])
+                sizes = Sizes.of(course.batches[0][0], self.task)
                 network = self._build(sizes).to(job.sample.device, _working_dtype(job))
                 self._train(network, course, viewer)
                 network.zero_grad()
@@ -116,21 +114,19 @@ class LearnedAttribution(GraphAttribution):
     ) -> Any:
         self._check_fitted()
         self._check_level(request)
-        viewers: list[Viewer] = []
 
         def explain(chunk: Chunk) -> Tensor:
             job = chunk.job
-            if not viewers:
+            if job.viewer is None:
                 self._check_model(job.profile.weights)
                 self.network.to(job.sample.device, _working_dtype(job))
-                viewers.append(self._viewer(job))
-            view = viewers[0](chunk)
-            if Sizes.of(view) != self._sizes:
+            view = self._viewer(job)(chunk)
+            if Sizes.of(view, self.task) != self._sizes:
                 raise InputError(
                     f"{self.get_name()} was fitted on embeddings of {self._sizes}, but these have "
-                    f"{Sizes.of(view)}: pass the same layer= and the same kind of graph"
+                    f"{Sizes.of(view, self.task)}: pass the same layer= and the same kind of graph"
                 )
-            return score(view, viewers[0])
+            return score(view, job.viewer)
 
         return self._attribute(explain, request, target, wrt, task, self._model_level, rows)
 
@@ -188,7 +184,7 @@ class LearnedAttribution(GraphAttribution):
             raise InputError(f"{path} holds a {header.get('explainer')}, not a {cls._saved_name()}")
         modules = _all_modules(model)
         try:
-            explainer = cls(model, **header["settings"])  # type: ignore[call-arg]
+            explainer = cls(model, **header["settings"])
             explainer._sizes, explainer._fingerprint = (
                 Sizes(*header["sizes"]),
                 set(header["fingerprint"]),

@@ -20,6 +20,11 @@ def mask_entropy(logits: Tensor) -> Tensor:
     return F.softplus(logits) - logits * torch.sigmoid(logits)
 
 
+def divergence(lift: Tensor, prior: float) -> Tensor:
+    """Up to a constant, the KL divergence of a mask with logits ``prior + lift`` from the prior."""
+    return lift * torch.sigmoid(prior + lift) - F.softplus(prior + lift)
+
+
 def concrete(logits: Tensor, temperature: float) -> Tensor:
     """A differentiable draw of a 0/1 mask, during ``fit``."""
     return torch.sigmoid((logits + random_like(logits).logit()) / temperature)

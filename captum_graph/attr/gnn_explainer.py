@@ -13,7 +13,7 @@ from captum_graph._engine.noise import Noise
 from captum_graph._engine.runner import Masking
 from captum_graph._engine.tasks import Goal, TaskName, check_positive
 from captum_graph.attr._base import PlainAttribution
-from captum_graph.attr._masks import mask_entropy, prediction_loss
+from captum_graph.attr._masks import prediction_loss
 
 
 class GNNExplainer(PlainAttribution):
@@ -73,18 +73,16 @@ class GNNExplainer(PlainAttribution):
         noise = Noise(self.seed, chunk.variables.place, inputs.dtype)
         share = chunk.variables.share_of_kind
         size = torch.where(chunk.variables.is_feature, self.feature_size * share, self.size)
-        logits = torch.ones_like(inputs, requires_grad=True)
+        logits, influence = torch.ones_like(inputs), torch.zeros_like(inputs)
         optimiser = torch.optim.Adam([logits], lr=self.lr)
-        influence = torch.zeros_like(inputs)
-        for step in range(self.steps):
-            mask = torch.sigmoid(logits + self.noise * noise.logistic(step))
-            point = (mask * inputs).detach().requires_grad_()
+        for draw in noise.logistic(self.steps):
+            mask = torch.sigmoid(logits.add(draw, alpha=self.noise))
+            point = (mask * inputs).requires_grad_()
             slope = chunk.gradient(loss_of(model(point)), point) * inputs
             influence = torch.maximum(influence, slope.abs())
-            loss = (mask * (slope + size)).sum()
+            logits.grad = (slope + size) * mask * (1 - mask)
             if self.entropy:
-                loss = loss + self.entropy * (share * mask_entropy(logits)).sum()
-            optimiser.zero_grad()
-            loss.backward()
+                mean = torch.sigmoid(logits)
+                logits.grad -= self.entropy * share * logits * mean * (1 - mean)
             optimiser.step()
         return torch.sigmoid(logits) * (influence > 0)

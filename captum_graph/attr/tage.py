@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -9,23 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from captum_graph._engine.job import Job
 from captum_graph._engine.runner import Masking
 from captum_graph._engine.tasks import check_choice
 from captum_graph._learning.course import Course, random_like
-from captum_graph._learning.layers import Tap, find_taps
 from captum_graph._learning.networks import EdgeNetwork, GatedNetwork, Sizes, spread
 from captum_graph._learning.views import View, Viewer
 from captum_graph.attr._learned import ExplainerLevel
-from captum_graph.attr._masks import concrete, mask_entropy
+from captum_graph.attr._masks import concrete, divergence, mask_entropy
 from captum_graph.attr._task_agnostic import TaskAgnosticAttribution
 
-import os
+_PRIOR = 1.5
+"""The logit that an edge has unless the condition moves it: about four in five are kept."""
 
-PRIOR = float(os.environ.get("PRIOR", 1.5))
-TAU = float(os.environ.get("TAU", 0.3))
-TEMP = float(os.environ.get("TEMP", 1))
-TAPS = int(os.environ.get("TAPS", 1))
+TAU = float(os.environ.get("TAU", 2))
 
 
 class TAGE(TaskAgnosticAttribution):
@@ -60,7 +57,7 @@ class TAGE(TaskAgnosticAttribution):
         layer: nn.Module | None = None,
         objective: Literal["linear", "jse", "infonce"] = "linear",
         steps: int = 1000,
-        batch_size: int = 64,
+        batch_size: int = 16,
         lr: float | None = None,
         width: int = 128,
         size: float = 0.05,
@@ -72,13 +69,12 @@ class TAGE(TaskAgnosticAttribution):
     ) -> None:
         check_choice("objective", objective, ("linear", "jse", "infonce"))
         self._linear = objective == "linear"
-        lr = (3e-3 if self._linear else 1e-4) if lr is None else lr
+        lr = (4e-3 if self._linear else 1e-4) if lr is None else lr
         super().__init__(encoder, layer, self._keywords(locals()))
 
-    def _find_taps(self, job: Job) -> list[Tap]:
-        if self.level != "graph" and self.layer is None:
-            return []
-        return find_taps(job, self.layer, TAPS)
+    @property
+    def _layers_read(self) -> int:
+        return super()._layers_read if self._linear else int(self.level == "graph")
 
     def _build(self, sizes: Sizes) -> nn.Module:
         if self._linear:
@@ -90,7 +86,7 @@ class TAGE(TaskAgnosticAttribution):
         if self._linear:
             directions = F.normalize(conditions * network.output_scale, dim=-1)
             hidden = network(view)
-            return torch.stack([_logits(network, view, hidden, p) for p in directions]).sigmoid()
+            return torch.stack([network.along(view, hidden, p) for p in directions])
         scaled = conditions / conditions.abs().mean(-1, keepdim=True).clamp(min=1e-30)
         return torch.stack([network(view, p) for p in scaled.relu()]).sigmoid()
 
@@ -103,16 +99,11 @@ class TAGE(TaskAgnosticAttribution):
             losses = []
             for view in batch:
                 direction = F.normalize(_laplace(view.context), dim=-1)
-                logits = _logits(network, view, network(view), direction)
-                change = masked(view, concrete(logits, TEMP)) - view.context
+                lift = network.along(view, network(view), direction)
+                change = masked(view, concrete(_PRIOR + lift, 1.0)) - view.context
                 gain = (direction * change / network.output_scale).sum()
-                divergence = (
-                    F.softplus(-torch.tensor(PRIOR))
-                    + PRIOR * (1 - logits.sigmoid())
-                    - mask_entropy(logits)
-                )
-                losses.append(TAU * divergence.sum() - gain)
-            return sum(losses) / sum(view.chunk.size for view in batch)
+                losses.append(TAU * divergence(lift, _PRIOR).sum() - gain)
+            return torch.stack(losses).sum() / sum(view.chunk.size for view in batch)
 
         def contrastive_loss(batch: list[View], progress: float) -> Tensor:
             """The masked embedding should tell which graph it came from, along the condition."""
@@ -135,18 +126,13 @@ class TAGE(TaskAgnosticAttribution):
             with torch.no_grad():
                 effects = []
                 for view in course.sample:
-                    mask = concrete(torch.full_like(view.chunk.inputs, PRIOR), TEMP)
+                    mask = concrete(torch.full_like(view.chunk.inputs, _PRIOR), 1.0)
                     lost = view.chunk.total((1 - mask).square()).sqrt().clamp(min=0.1)
                     effects.append((masked(view, mask) - view.context) / lost[:, None])
             network.output_scale.copy_(spread(torch.cat(effects)))
         course.train(
             network, self.settings["lr"], linear_loss if self._linear else contrastive_loss
         )
-
-
-def _logits(network: EdgeNetwork, view: View, hidden: Tensor, direction: Tensor) -> Tensor:
-    weights = (direction @ network.head.weight).index_select(0, view.unit_owner)
-    return PRIOR + (hidden * weights).sum(1)
 
 
 def _laplace(like: Tensor) -> Tensor:

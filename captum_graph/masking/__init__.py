@@ -2,6 +2,5 @@
 
 from captum_graph.masking.codes import CodeGates
 from captum_graph.masking.edges import EdgeMasks
-from captum_graph.masking.primitives import primitive
 
-__all__ = ["CodeGates", "EdgeMasks", "primitive"]
+__all__ = ["CodeGates", "EdgeMasks"]

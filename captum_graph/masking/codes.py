@@ -43,7 +43,7 @@ class CodeGates(TorchFunctionMode):
     ) -> Any:
         kwargs, name = kwargs or {}, func.__name__
         result = func(*args, **kwargs)
-        if not args or not isinstance(result, (Tensor, tuple)) and name != "__setitem__":
+        if not args or (not isinstance(result, (Tensor, tuple)) and name != "__setitem__"):
             return result
         first, last = args[0], args[-1]
         if first in self._provenance and name in ("embedding", "one_hot"):

@@ -26,6 +26,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "clamp": normalisers.clamp,
     "clamp_min": normalisers.clamp,
     "clip": normalisers.clamp,
+    "sub": normalisers.subtract,
     "exp": normalisers.exponential,
     "pow": normalisers.power,
     "div": normalisers.reciprocal_rule(torch.div, position=1),
@@ -38,7 +39,7 @@ _IN_PLACE = {f"{name}_": rule for name, rule in _RULES.items()} | {
     "__setitem__": reductions.index_put
 }
 _COUNT_ARITHMETIC = normalisers.CARRIERS | set(
-    "__rdiv__ clamp clamp_min clip div log log1p pow reciprocal rsqrt true_divide".split()
+    """__rdiv__ clamp clamp_min clip div log log1p pow reciprocal rsqrt true_divide""".split()
 )
 
 

@@ -21,7 +21,7 @@ from captum_graph.masking.state import Kind, MaskState
 _EPSILON = 1e-3
 """A constant below this, added to a total, only guards a division."""
 
-FLOAT_CASTS = frozenset("double float half bfloat16 to type type_as".split())
+FLOAT_CASTS = frozenset(["double", "float", "half", "bfloat16", "to", "type", "type_as"])
 CARRIERS = MOVES | FLOAT_CASTS | {"add", "clone", "contiguous", "detach", "mul", "sqrt", "sub"}
 
 
@@ -59,6 +59,13 @@ def clamp(state: MaskState, input: Tensor, min: Any = None, max: Any = None) -> 
     return state.note(clamped, Kind.TOTAL, note.companion) if min < _EPSILON else clamped
 
 
+def subtract(state: MaskState, input: Any, other: Any, **options: Any) -> Any:
+    """The maximum of no edges may be -inf, and only deleted edges are left to meet it."""
+    if not state.noted(other, Kind.PEAK):
+        return NotImplemented
+    return state.note(torch.sub(input, other.nan_to_num(neginf=0.0), **options), Kind.PEAK)
+
+
 def exponential(state: MaskState, input: Tensor) -> Any:
     """A deleted edge may lie far above the maximum of those that are left."""
     if state.noted(input, Kind.PEAK):
@@ -70,9 +77,6 @@ def carry(state: MaskState, func: Callable, args: tuple, kwargs: dict, result: A
     """Pass a total's or a maximum's note on to a tensor that is still that, rearranged."""
     name = func.__name__
     if not args or not isinstance(result, Tensor) or not result.is_floating_point():
-        return
-    if name == "sub" and len(args) > 1 and state.noted(args[1], Kind.PEAK):
-        state.note(result, Kind.PEAK)
         return
     note = state.noted(args[0], Kind.TOTAL, Kind.PEAK)
     if note is None:

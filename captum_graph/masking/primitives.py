@@ -1,18 +1,10 @@
-"""Operations that torch function modes see as one call."""
+"""The small operations that the masking rules are made of."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
-
-
-def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a pure function one step on a replay tape, whatever it calls inside."""
-    return wrap_torch_function(lambda *args, **kwargs: args)(function)
 
 
 def along(values: Tensor, dim: int, ndim: int) -> Tensor:
@@ -27,7 +19,7 @@ def at_most_one(weights: Tensor) -> Tensor:
     return torch.where(weights > 1, 1.0, weights)
 
 
-@primitive
+@wrap_torch_function(lambda *args: args)  # One step on a replay tape.
 def weighted_sum(source: Tensor, dim: int, index: Tensor, weights: Tensor, size: int) -> Tensor:
     """Sum the slices of ``source`` along ``dim``, each times its weight, into ``size`` bins."""
     shape = [size if axis == dim else extent for axis, extent in enumerate(source.shape)]

@@ -9,21 +9,23 @@ import torch
 from torch import Tensor
 
 MOVES = frozenset(
-    """__getitem__ __get__ broadcast_to chunk expand expand_as flatten flip flipud fliplr gather
-    index_select masked_select movedim narrow permute repeat repeat_interleave reshape reshape_as
-    roll select split squeeze swapaxes t take take_along_dim tile transpose unbind unsqueeze view
-    view_as""".split()
+    """__getitem__ __get__ broadcast_to chunk expand expand_as flatten flip flipud fliplr
+    gather index_select masked_select movedim narrow permute repeat repeat_interleave
+    reshape reshape_as roll select split squeeze swapaxes t take take_along_dim tile
+    transpose unbind unsqueeze view view_as""".split()
 )
 """Operations that rearrange their first argument's entries without changing them."""
 
-CASTS = frozenset("clone contiguous cpu cuda detach int long to type type_as as_subclass".split())
-ARITHMETIC = frozenset(
-    """__floordiv__ __mod__ __rsub__ add add_ clamp clamp_max clamp_min cumsum div floor_divide
-    fmod logical_not maximum minimum mul mul_ remainder searchsorted bucketize sub sub_
-    where""".split()
+CASTS = frozenset(
+    """clone contiguous cpu cuda detach int long to type type_as as_subclass""".split()
 )
-JOINS = frozenset("cat concat concatenate hstack stack vstack".split())
-LOOKUPS = frozenset("__getitem__ gather index_select take".split())
+ARITHMETIC = frozenset(
+    """__floordiv__ __mod__ __rsub__ add add_ clamp clamp_max clamp_min cumsum div
+    floor_divide fmod logical_not maximum minimum mul mul_ remainder searchsorted
+    bucketize sub sub_ where""".split()
+)
+JOINS = frozenset(["cat", "concat", "concatenate", "hstack", "stack", "vstack"])
+LOOKUPS = frozenset(["__getitem__", "gather", "index_select", "take"])
 FOLLOWED = MOVES | CASTS | ARITHMETIC | JOINS | {"sort", "__setitem__", "copy_"}
 
 
@@ -49,7 +51,7 @@ class Provenance:
     def follow(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
         """Give ids to the result of a call, if it is made of followed entries."""
         name = func.__name__
-        first = args[0] if args else kwargs.get("tensors")
+        first: Any = args[0] if args else kwargs.get("tensors")
         if name in JOINS:
             if any(part in self for part in first):
                 ids = func([self.ids(part) for part in first], *args[1:], **kwargs)
@@ -92,11 +94,13 @@ class Provenance:
     def _follow_lookup(self, name: str, args: tuple, kwargs: dict, result: Tensor) -> None:
         """``labels[index]`` relabels: the entries keep the ids of the index."""
         index = kwargs.get("index", args[-1])
-        if index in self and index.dtype != torch.bool:
-            if result.shape == index.shape:
-                self.track(result, self.ids(index))
-            elif name == "index_select" and args[1] in (1, -1):
-                self.track(result, self.ids(index))
+        along_edges = name == "index_select" and args[1] in (1, -1)
+        if (
+            index in self
+            and index.dtype != torch.bool
+            and (result.shape == index.shape or along_edges)
+        ):
+            self.track(result, self.ids(index))
 
     def _follow_write(self, destination: Tensor, key: Any, value: Any) -> None:
         if value in self and not destination.is_floating_point():

@@ -31,8 +31,8 @@ _LAYOUTS = {
 }
 _REDUCTIONS = {"max": "amax", "min": "amin"}
 _METADATA = frozenset(
-    """__get__ __len__ _coalesced_ _nnz dense_dim dim is_coalesced
-    is_floating_point numel size sparse_dim""".split()
+    """__get__ __len__ _coalesced_ _nnz dense_dim dim is_coalesced is_floating_point numel
+    size sparse_dim""".split()
 )
 
 

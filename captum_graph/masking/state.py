@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ class Kind(Enum):
     RUN_STARTS = auto()
     """A comparison of each entry with the one before it, as removing duplicates needs."""
     POINTERS = auto()
-    """Where each row of a sparse matrix starts, or its length. Its companion is the entries' ids."""
+    """Where a sparse matrix's rows start, or their lengths. Its companion is the entries' ids."""
     SPARSE = auto()
     """A sparse matrix. Its companion is its entries."""
 
@@ -57,6 +58,7 @@ class MaskState:
         self.weights = _with_unit(weights)
         self.scales = _with_unit(scales)
         self.sanitise = sanitise
+        self.thread = threading.get_ident()
         self.layer_depth = 0
         """Above 0 inside a library's message passing, whose backend scales the messages."""
         self._notes: dict[int, Note] = {}

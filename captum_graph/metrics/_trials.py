@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
 
 from captum_graph._engine.chunk import Chunk
 from captum_graph._engine.job import Request, Subject, open_job
-from captum_graph._engine.tasks import Goal, Targets, Task
+from captum_graph._engine.tasks import Goal, Targets, Task, TaskName
 from captum_graph._ragged import rank_within
 from captum_graph.errors import InputError
 
@@ -25,8 +25,7 @@ class Budget:
     k: int | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.fraction <= 1:
-            raise InputError(f"fraction must lie between 0 and 1, not {self.fraction!r}")
+        check_share("fraction", self.fraction)
         if self.k is not None and (not isinstance(self.k, int) or self.k < 0):
             raise InputError(f"k must be an integer of at least 0, not {self.k!r}")
 
@@ -37,67 +36,101 @@ class Budget:
         return (counts.double() * self.fraction - 1e-9).ceil().long()
 
 
+def check_share(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise InputError(f"{name} must lie between 0 and 1, not {value!r}")
+
+
+class Ranking:
+    """The order of each example's candidates, from the best. Equal scores go by position."""
+
+    def __init__(self, scores: Tensor, candidates: Tensor, owner: Tensor, size: int) -> None:
+        if scores.isnan().any():
+            raise InputError("scores hold NaN")
+        self.candidates, self.owner = candidates, owner
+        self.counts = owner[candidates].bincount(minlength=size)
+        order = scores.argsort(descending=True, stable=True)
+        order = order[(~candidates[order]).argsort(stable=True)]
+        self.rank = torch.empty_like(order).index_copy_(0, order, rank_within(owner[order], size))
+
+    def top(self, budget: Budget) -> Tensor:
+        return self.rank < budget.of(self.counts)[self.owner]
+
+
+@dataclass
 class Trial:
     """Some examples, one goal each, and a score per unit (an edge, or a tied pair)."""
 
-    def __init__(self, chunk: Chunk, goal: Goal, scores: Tensor) -> None:
-        if scores.isnan().any():
-            raise InputError("scores hold NaN")
-        self.chunk, self.goal, self.scores = chunk, goal, scores
-        self.candidates = ~chunk.examples.unit_is_loop
+    chunk: Chunk
+    goal: Goal
+    scores: Tensor
 
     @cached_property
-    def counts(self) -> Tensor:
-        return self.chunk.total(self.candidates.long())
+    def ranking(self) -> Ranking:
+        examples = self.chunk.examples
+        return Ranking(self.scores, ~examples.unit_is_loop, examples.unit_owner, examples.size)
 
-    @cached_property
-    def rank(self) -> Tensor:
-        """Each candidate's position in its example, from the best; loops come last."""
-        order = self.scores.argsort(descending=True, stable=True)
-        order = order[(~self.candidates[order]).argsort(stable=True)]
-        ranks = rank_within(self.chunk.variables.owner[order], self.chunk.size)
-        return torch.empty_like(ranks).index_copy_(0, order, ranks)
+    def sides(self, budget: Budget) -> Tensor:
+        """``[2, units]``: the selection, and all the other candidates."""
+        selected = self.ranking.top(budget)
+        return torch.stack([selected, self.ranking.candidates & ~selected])
 
-    def top(self, budget: Budget) -> Tensor:
-        return self.rank < budget.of(self.counts)[self.chunk.variables.owner]
-
-    def drop(self, deleted: Tensor) -> Tensor:
-        """The fall in the target's probability when these units are deleted."""
-        before, after = self.goal(self.chunk.outputs), self.goal(self.chunk.without(deleted))
+    def drops(self, deleted: Tensor) -> Tensor:
+        """The fall in the target's probability for each ``[..., units]`` deletion."""
+        model, rows = self.chunk.deleting_model(), deleted.flatten(0, -2)
+        before = self.goal(self.chunk.outputs)
+        after = torch.stack([self.goal(model(~row)) for row in rows]).unflatten(
+            0, deleted.shape[:-1]
+        )
         if self.goal.is_regression:
             return (before - after).abs()
         return torch.sigmoid(before) - torch.sigmoid(after)
 
 
+class Setting(TypedDict, total=False):
+    """The arguments that metrics share with ``attribute``, and mean the same there."""
+
+    target: Any
+    index: Any
+    links: Any
+    probabilities: bool
+    undirected: bool | None
+    additional_forward_args: Any
+    internal_batch_size: int | None
+    show_progress: bool | None
+
+
 def measure(
     metric: Callable[[Trial], Tensor],
-    values: int,
     model: Callable[..., Any],
-    request: Request,
+    inputs: Any,
     scores: Any,
-    task: Task,
-    target: Any,
-    undirected: bool | None,
+    task: TaskName | None,
+    *,
+    target: Any = None,
+    probabilities: bool = False,
+    undirected: bool | None = None,
+    **request: Any,
 ) -> Tensor:
-    """Gather a metric's ``[values, examples]``; with ``target="all"``, ``[values, K, examples]``."""
-    targets, parts, count = Targets(task, target), [], 0
-    with open_job(Subject(model, undirected=undirected), request, gradients=False) as job:
-        for examples in job.examples() if job else ():
-            assert job is not None
+    """Gather a metric's ``[values, ..., examples]``. "all" targets come after the values."""
+    targets, parts, count = Targets(Task(task, probabilities), target), [], 0
+    subject = Subject(model, undirected=undirected)
+    with open_job(subject, Request(inputs, **request), gradients=False) as job:
+        if job is None or (job.focus is not None and job.focus.nodes.numel() == 0):
+            raise InputError("there are no examples to measure")
+        for examples in job.examples():
             chunk = Chunk(job, examples, targets=targets, start=count)
             goals = chunk.goals()
-            given = (
-                [_of_target(scores, k, len(goals)) for k in range(len(goals))]
-                if targets.all
-                else [scores]
+            given = [_of_target(scores, k, len(goals)) for k in range(len(goals)) if targets.all]
+            trials = (
+                Trial(chunk, g, chunk.read(s, "scores")) for g, s in zip(goals, given or [scores])
             )
-            trials = (Trial(chunk, g, chunk.read(s, "scores")) for g, s in zip(goals, given))
             parts.append(torch.stack([metric(trial) for trial in trials], dim=1))
             count += examples.size
         targets.check_count(count)
-        if job and not job.inputs.single and len(scores) != count:
+        if not job.inputs.single and len(scores) != count:
             raise InputError(f"scores has {len(scores)} entries, but there are {count} graphs")
-    result = torch.cat(parts, dim=2) if parts else torch.zeros(values, 1, 0)
+    result = torch.cat(parts, dim=-1)
     return result if targets.all else result[:, 0]
 
 

@@ -1,0 +1,111 @@
+"""LinearTAGE: a task-agnostic explainer that is linear in the condition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captum_graph._engine.runner import Masking
+from captum_graph._engine.tasks import Goal, check_positive
+from captum_graph._learning.course import Course, random_like
+from captum_graph._learning.heads import Head
+from captum_graph._learning.networks import EdgeNetwork, Sizes, spread
+from captum_graph._learning.views import View, Viewer
+from captum_graph.attr._learned import ExplainerLevel
+from captum_graph.attr._task_agnostic import TaskAgnosticAttribution
+from captum_graph.errors import InputError
+
+
+class LinearTAGE(TaskAgnosticAttribution):
+    """Learns what deleting each edge does to the embedding, and so explains every task at once.
+
+    A network maps an edge to a vector in the embedding's space. Training really deletes random
+    edges, and regresses the embedding's change on the sum of their vectors. An edge's score is
+    what the head makes of its vector, so any number of tasks cost one pass of the encoder.
+
+    Args:
+        encoder: As in :class:`TAGE`, and so are ``level``, ``layer`` and the training settings.
+        rate: The share of edges that each draw deletes.
+        draws: The deletions tried on each example in each step.
+
+    Example:
+        >>> explainer = LinearTAGE(encoder).fit(dataset)
+        >>> scores = explainer.attribute(graph, head=head, task="multilabel", target="all")
+    """
+
+    additive = True
+
+    def __init__(
+        self,
+        encoder: Callable[..., Any],
+        *,
+        level: ExplainerLevel = "graph",
+        layer: nn.Module | None = None,
+        rate: float = 0.1,
+        draws: int = 10,
+        steps: int = 1000,
+        batch_size: int = 16,
+        lr: float = 4e-3,
+        width: int = 128,
+        seed: int = 0,
+        masking: Masking = "delete",
+        undirected: bool | None = None,
+    ) -> None:
+        if not 0 < rate < 1:
+            raise InputError(f"rate must lie between 0 and 1, not {rate!r}")
+        check_positive("draws", draws)
+        super().__init__(encoder, layer, self._keywords(locals()))
+
+    def _build(self, sizes: Sizes) -> nn.Module:
+        return EdgeNetwork(sizes, self.settings["width"], sizes.context)
+
+    def _train(self, network: Any, course: Course, viewer: Viewer) -> None:
+        def experiment(view: View) -> tuple[Tensor, Tensor]:
+            """``[draws, units]`` deletions, and the ``[draws, examples, d]`` changes they cause."""
+            chunk, draws = view.chunk, self.settings["draws"]
+            # The draws take turns, so that each step tries every edge about equally often.
+            turns = torch.arange(draws, device=chunk.inputs.device)[:, None] / draws
+            kept = ((random_like(chunk.inputs) + turns) % 1 >= self.settings["rate"]).to(
+                chunk.inputs
+            )
+            model = chunk.deleting_model(calls=draws * course.visits)
+            outputs = torch.stack([model(point) for point in kept])
+            return 1 - kept, viewer.like_context(view, chunk.outputs - outputs)
+
+        def loss(batch: list[View], progress: float) -> Tensor:
+            errors = []
+            for view in batch:
+                deleted, change = experiment(view)
+                members = F.one_hot(view.unit_owner, view.chunk.size).T
+                sums = (deleted[:, None] * members).to(network.output_scale) @ network(view)
+                error = network.head(sums) - change / network.output_scale
+                errors.append(error.square().mean(-1).flatten())
+            return torch.cat(errors).mean()
+
+        network.calibrate(course.sample)
+        changes = [experiment(view)[1].flatten(0, 1) for view in course.sample]
+        network.output_scale.copy_(spread(torch.cat(changes)))
+        course.train(network, self.settings["lr"], loss)
+
+    def _score(self, view: View, conditions: Tensor) -> Tensor:
+        network, hidden = self.network, self.network(view)
+        return torch.stack(
+            [network.along(view, hidden, p * network.output_scale) for p in conditions]
+        )
+
+    def _score_head(self, view: View, viewer: Viewer, head: Head) -> Tensor:
+        """Ask the head itself about each edge's effect: it may curve, and it answers all tasks."""
+        network, owner = self.network, view.unit_owner
+        effects = viewer.like_output(view, network.head(network(view)) * network.output_scale)
+        with torch.no_grad():
+            whole = head(head.embeddings)
+            targets = torch.stack([goal.target for goal in view.chunk.goals(whole)])
+            if len(owner) == 0:
+                return whole.new_zeros(len(targets), 0)
+            without = head(head.embeddings[owner] - effects.to(head.embeddings.dtype))
+        task = view.chunk.task
+        return Goal(task, targets)(whole)[:, owner] - Goal(task, targets[:, owner])(without)

@@ -1,0 +1,149 @@
+"""PGExplainer: Luo et al., Parameterized Explainer for Graph Neural Network, 2020."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from captum.log import log_usage
+from torch import Tensor, nn
+
+from captum_graph._engine.job import Request
+from captum_graph._engine.runner import Masking
+from captum_graph._engine.tasks import Goal, TaskName
+from captum_graph._learning.course import Course, random_like
+from captum_graph._learning.networks import EdgeNetwork, Sizes
+from captum_graph._learning.views import View, Viewer
+from captum_graph.attr._base import WrtArgument
+from captum_graph.attr._learned import ExplainerLevel, LearnedAttribution
+from captum_graph.attr._masks import concrete, mask_entropy, prediction_loss
+from captum_graph.errors import InputError
+
+
+class PGExplainer(LearnedAttribution):
+    """A network, trained for one model, that tells from node embeddings which edges to keep.
+
+    Its loss is :class:`GNNExplainer`'s, over many examples at once. It has an output per class or
+    column, so it can be asked about any target. Scores run from 0 to 1, and ``task`` is required.
+
+    Args:
+        level: What is explained: ``"graph"``, ``"node"`` or ``"link"``.
+        layer: The module whose output is the node embeddings. The default is the last four
+            message-passing layers, side by side.
+        steps: Adam steps, each on ``batch_size`` examples, at the rate ``lr``.
+        width: Of the network.
+        size: The penalty on the sum of the mask.
+        entropy: The penalty on the sum of its entropy. The paper's is positive, which makes the
+            mask 0 or 1; the default is negative, which keeps it graded, so that edges rank.
+
+    Example:
+        >>> explainer = PGExplainer(model, task="multiclass").fit(dataset)
+        >>> scores = explainer.attribute(graph)
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        task: TaskName | None = None,
+        level: ExplainerLevel = "graph",
+        layer: nn.Module | None = None,
+        steps: int = 500,
+        batch_size: int = 32,
+        lr: float = 3e-3,
+        width: int = 64,
+        size: float = 0.0,
+        entropy: float = -0.05,
+        seed: int = 0,
+        probabilities: bool = False,
+        masking: Masking = "delete",
+        undirected: bool | None = None,
+    ) -> None:
+        super().__init__(model, layer, self._keywords(locals()))
+        self.task.required("PGExplainer")
+
+    def fit(
+        self,
+        graphs: Any,
+        target: int | None = None,
+        *,
+        index: Any = None,
+        links: Any = None,
+        additional_forward_args: Any = None,
+        show_progress: bool | None = None,
+    ) -> PGExplainer:
+        """Train on graphs, which need no labels.
+
+        Args:
+            target: The one class or column to train for. By default all are, and the predicted
+                class most.
+            index: The nodes to draw examples from, or ``links`` the links. The default is all.
+        """
+        if target is not None and not isinstance(target, int):
+            raise InputError(f"fit takes one target for all examples, or None, not {target!r}")
+        request = Request(graphs, index, links, additional_forward_args, None, show_progress)
+        return self._fit(request, "all" if target is None else target)
+
+    def _build(self, sizes: Sizes) -> nn.Module:
+        network = EdgeNetwork(sizes, self.settings["width"], sizes.targets)
+        network.register_buffer("trained", torch.zeros(sizes.targets))
+        return network
+
+    def _train(self, network: Any, course: Course, viewer: Viewer) -> None:
+        allowed = torch.stack([goal.target[0] for goal in course.sample[0].chunk.goals()])
+        network.trained[allowed] = 1
+        has_prediction = len(allowed) > 1 and self.task.name in ("multiclass", "binary")
+
+        def loss(batch: list[View], progress: float) -> Tensor:
+            losses = []
+            for view in batch:
+                chunk, draws = view.chunk, random_like(view.chunk.outputs, 2, view.chunk.size)
+                target = allowed[(draws[0] * len(allowed)).long().clamp(max=len(allowed) - 1)]
+                if has_prediction:
+                    target = torch.where(
+                        draws[1] < 0.75, self.task.predicted(chunk.outputs), target
+                    )
+                logits = _logits(network, view, network(view), target)
+                outputs = chunk.model(calls=course.visits)(concrete(logits, 1.0))
+                penalty = self.settings["size"] * logits.sigmoid()
+                penalty = penalty + self.settings["entropy"] * mask_entropy(logits)
+                losses.append(
+                    prediction_loss(chunk, Goal(self.task, target))(outputs).sum() + penalty.sum()
+                )
+            return torch.stack(losses).sum() / sum(view.chunk.size for view in batch)
+
+        network.calibrate(course.sample)
+        course.train(network, self.settings["lr"], loss)
+
+    @log_usage()
+    def attribute(
+        self,
+        inputs: Any,
+        target: Any = None,
+        additional_forward_args: Any = None,
+        *,
+        index: Any = None,
+        links: Any = None,
+        wrt: WrtArgument = None,
+        internal_batch_size: int | None = None,
+        show_progress: bool | None = None,
+    ) -> Any:
+        """Score the edges of ``inputs``, in one pass of the model."""
+
+        def score(view: View, viewer: Viewer) -> Tensor:
+            network, goals = self.network, view.chunk.goals()
+            if not all(network.trained[goal.target].all() for goal in goals):
+                only = int(network.trained.argmax())
+                raise InputError(f"this PGExplainer was fitted for target={only} alone")
+            hidden = network(view)
+            return torch.stack([_logits(network, view, hidden, g.target) for g in goals]).sigmoid()
+
+        request = Request(
+            inputs, index, links, additional_forward_args, internal_batch_size, show_progress
+        )
+        return self._attribute_views(score, request, target, wrt)
+
+
+def _logits(network: EdgeNetwork, view: View, hidden: Tensor, target: Tensor) -> Tensor:
+    return network.along(view, hidden, nn.functional.one_hot(target, len(network.output_scale)))
