@@ -4,7 +4,7 @@ from importlib import import_module
 
 from benchmarks.record import Record
 
-SUITES = ("speed", "scale", "quality", "ground_truth")
+SUITES = ("speed", "scale", "quality", "ground_truth", "heterogeneous")
 
 
 def main():
@@ -30,4 +30,5 @@ def main():
         print(f"\n## {name}\n\n{suite.report(record.rows())}")
 
 
-main()
+if __name__ == "__main__":
+    main()

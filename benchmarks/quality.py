@@ -89,7 +89,7 @@ def run(record):
     for datasets, seeds, measure in ((GRAPH_SETS, 3, on_graphs), (NODE_SETS, 1, on_nodes)):
         for seed in range(seeds):
             for dataset in datasets:
-                for kind in models.KINDS:
+                for kind in models.KINDS[: 1 if dataset == "PPI" else None]:
                     for method in METHODS:
                         key = (dataset, kind, seed, method)
                         record.measure(key, measure, *key)

@@ -5,7 +5,9 @@ Peers work one example at a time, so they are timed on a sample and ours on the 
 
 import os
 from functools import cache, partial
+from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -29,14 +31,18 @@ def gnn_explainer(model, task, inputs, **where):
 def molecules(kind):
     model, graphs = models.graph_classifier("BACE", kind)[0], data.classification("BACE")[:512]
     sample = graphs[:: 512 // PEER_SAMPLE]
-    return {
+    times = {
         "ours": per_example(512, gnn_explainer, model, "multiclass", graphs),
-        "PyG": per_example(len(sample), peers.gnn_explainer_on_graphs, model, sample),
+        "PyG": per_example(len(sample), peers.gnn_explainer_on_graphs, model, sample, repeats=1),
     }
+    if kind == "GCN":
+        twin, twins = dgl_molecules(512)
+        times["ours on DGL"] = per_example(512, gnn_explainer, twin, "multiclass", twins)
+    return times
 
 
 class DGLGCN(nn.Module):
-    """The same two layers on DGL. Self-loops are in the graph, as DGL's explainer needs."""
+    """The same layers on DGL. Self-loops are in the graph, as DGL's explainer needs."""
 
     def __init__(self, model):
         from dgl.nn import GraphConv
@@ -50,8 +56,9 @@ class DGLGCN(nn.Module):
             own.load_state_dict({"weight": layer.lin.weight.T, "bias": layer.bias})
 
     def forward(self, graph, feat, eweight=None):
-        hidden = self.layers[0](graph, feat, edge_weight=eweight).relu()
-        return self.layers[1](graph, hidden, edge_weight=eweight)
+        for layer in self.layers[:-1]:
+            feat = layer(graph, feat, edge_weight=eweight).relu()
+        return self.layers[-1](graph, feat, edge_weight=eweight)
 
 
 @cache
@@ -73,7 +80,10 @@ def nodes(name):
     model, graph, index = node_job(name)
     twin, looped = DGLGCN(model), dgl.graph(tuple(graph.edge_index)).add_self_loop()
     looped.ndata["feat"] = graph.x
-    sample, explain = index[:PEER_SAMPLE].tolist(), peers.gnn_explainer_on_node(model)
+    # Neighbourhoods differ a lot in size, so the sample takes even quantiles of it.
+    sizes = torch.tensor([peers.crop(graph, node, 2)[0][1].shape[1] for node in index])
+    sample = index[sizes.argsort()][len(index) // 16 :: len(index) // 8].tolist()
+    explain = peers.gnn_explainer_on_node(model)
     on_dgl = dgl.nn.GNNExplainer(twin, 2, num_epochs=100, log=False)
 
     def each(function, chosen):
@@ -84,19 +94,88 @@ def nodes(name):
         "ours on DGL": per_example(
             len(index), gnn_explainer, twin, "multiclass", looped, index=index
         ),
-        "PyG": each(lambda node: explain(graph.x, graph.edge_index, node), sample[:2]),
+        "PyG": each(lambda node: explain(graph.x, graph.edge_index, node), sample[:1]),
         "PyG on k_hop_subgraph": each(lambda node: explain(*peers.crop(graph, node, 2)[0]), sample),
         "DGL": each(lambda node: on_dgl.explain_node(node, looped, graph.x), sample),
     }
 
 
+def every_task():
+    """LinearTAGE on 512 ToxCast molecules and a GIN of width 300. Weights do not affect time."""
+    graphs = data.molecules("toxcast")[:512]
+    model = models.GraphModel("GIN", graphs[0].num_features, 617, width=300, depth=5)
+    explainer = attr.LinearTAGE(model.encoder, steps=8).fit(graphs)
+    explain = partial(explainer.attribute, graphs, head=model.head, task="multilabel")
+    return {
+        "ours": per_example(512, explain, target="all", repeats=3),
+        "ours for one task": per_example(512, explain, target=0, repeats=3),
+    }
+
+
+def pg_explainer_fit():
+    """Per example seen: ours in a default fit, and PyG's in 4 epochs of 128."""
+    model, graphs, *_ = models.graph_classifier("BACE", "GCN")
+    seen = []
+
+    class Counting(attr.PGExplainer):
+        def _train(self, network, course, viewer):
+            sizes = [sum(view.chunk.size for view in batch) for batch in course.batches]
+            seen.append(course.steps * sum(sizes) / len(sizes))
+            super()._train(network, course, viewer)
+
+    seconds = timed(Counting(model, task="multiclass").fit, graphs)[1]
+    examples = [(graph.x, graph.edge_index, None) for graph in graphs[:128]]
+    peer = per_example(512, peers.fit_pg_explainer, model, examples, epochs=4)
+    return {"ours": seconds / seen[0], "PyG": peer}
+
+
+class DGLGraphModel(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.nodes, self.head = DGLGCN(model.encoder), model.head
+
+    def forward(self, graph, feat):
+        from dgl.ops import segment_reduce
+
+        return self.head(
+            segment_reduce(graph.batch_num_nodes(), self.nodes(graph, feat).relu(), "mean")
+        )
+
+
+def dgl_molecules(count):
+    import dgl
+
+    graphs = []
+    for graph in data.classification("BACE")[:count]:
+        graphs.append(dgl.graph(tuple(graph.edge_index), num_nodes=graph.num_nodes).add_self_loop())
+        graphs[-1].ndata["feat"] = graph.x
+    return DGLGraphModel(models.graph_classifier("BACE", "GCN")[0]), graphs
+
+
+def subgraph_x():
+    """Equal roll-outs, children, samples and subgraph size, on one DGL model."""
+    from dgl.nn import SubgraphX
+
+    model, graphs = dgl_molecules(64)
+    peer = SubgraphX(model, 3, num_child=8, num_rollouts=4, node_min=4, shapley_steps=3)
+    # DGL's takes int() of a one-element array, which current NumPy refuses.
+    with patch("numpy.where", np.flatnonzero):
+        theirs = per_example(
+            2, lambda: [peer.explain_graph(g, g.ndata["feat"], 1) for g in graphs[::32]], repeats=1
+        )
+    ours = attr.SubgraphX(
+        model, task="multiclass", rollouts=4, children=8, n_samples=3, max_nodes=4
+    )
+    return {"ours": per_example(64, ours.attribute, graphs, 1, repeats=1), "DGL": theirs}
+
+
 JOBS = {
-    **{
-        ("GNNExplainer", "512 molecules", kind): partial(molecules, kind)
-        for kind in ("GCN", "GIN", "GAT")
-    },
+    **{("GNNExplainer", "512 molecules", kind): partial(molecules, kind) for kind in models.KINDS},
     ("GNNExplainer", "256 Cora nodes", "GCN"): partial(nodes, "Cora"),
     ("GNNExplainer", "64 PPI nodes", "GCN"): partial(nodes, "PPI"),
+    ("LinearTAGE, 617 tasks", "512 molecules", "GIN 5 x 300"): every_task,
+    ("PGExplainer.fit", "BACE", "GCN"): pg_explainer_fit,
+    ("SubgraphX", "64 molecules", "GCN on DGL"): subgraph_x,
 }
 
 

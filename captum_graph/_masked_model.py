@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from captum_graph._engine.chunk import Chunk
-from captum_graph._engine.job import Job, Request, Subject, open_job
+from captum_graph._engine.job import Job, open_job
+from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.runner import Masking
 from captum_graph._engine.tasks import Targets
 from captum_graph.errors import InputError

@@ -13,7 +13,7 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.utils import k_hop_subgraph, to_undirected
 
 from captum_graph import MaskedModel
-from captum_graph._engine import job, results
+from captum_graph._engine import job, memory
 from captum_graph._engine.neighbourhoods import Context
 from captum_graph.attr import GNNExplainer, InputXGradient, IntegratedGradients, Saliency
 from captum_graph.errors import InputError, SlowPathWarning, TooLargeError
@@ -89,7 +89,7 @@ def test_every_method_scores_alike_in_any_context(method, kind, context, monkeyp
     alone = torch.stack([cropped(graph, index=node) for node in nodes])
     assert_close(cropped(graph, index=nodes, internal_batch_size=3).to_dense(), alone, **CLOSE)
     measure = job.measure_reach
-    monkeypatch.setattr(job, "measure_reach", lambda *args: (measure(*args)[0], context))
+    monkeypatch.setattr(memory, "measure_reach", lambda *args: (measure(*args)[0], context))
     wider = cropped(graph, index=nodes, additional_forward_args=())
     fresh = Data(
         x=graph.x, edge_index=graph.edge_index, node_weight=torch.ones(40)
@@ -295,6 +295,6 @@ def test_a_hub_or_a_result_too_large_for_memory(monkeypatch):
         patch.setattr(job, "free_memory", lambda device: 2**28)
         with pytest.raises(TooLargeError, match=r"neighbourhood of target.*sample"):
             method.attribute(star, index=[5, 0])
-    monkeypatch.setattr(results, "free_memory", lambda device: 2**30)
+    monkeypatch.setattr(memory, "free_memory", lambda device: 2**30)
     with pytest.raises(TooLargeError, match="fewer"):
         method.attribute(star, index=torch.arange(10_000))

@@ -122,7 +122,8 @@ class PyGBackend(Backend):
     def from_arguments(
         self, x: Tensor, arguments: Mapping[str, Any]
     ) -> tuple[Any, dict[str, Getter]]:
-        data, getters = Data(x=x), {"x": partial(_attribute, "x")}
+        data = Data(x=x)
+        getters: dict[str, Getter] = {"x": partial(_attribute, "x")}
         for name, value in arguments.items():
             if not isinstance(value, Tensor):
                 continue

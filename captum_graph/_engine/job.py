@@ -2,83 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from captum_graph._engine import checks
 from captum_graph._engine.binding import bind
-from captum_graph._engine.examples import Examples, consecutive, whole_graphs
+from captum_graph._engine.cropping import crops
+from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.focus import Focus, read_focus
 from captum_graph._engine.guard import Guard, guarded
 from captum_graph._engine.inputs import Inputs, captum_call, validated_union
-from captum_graph._engine.neighbourhoods import Context, Neighbourhoods, Reach
+from captum_graph._engine.memory import check_pass, free_memory
+from captum_graph._engine.neighbourhoods import Context, Reach
 from captum_graph._engine.reach import measure_reach, on_whole_graph
-from captum_graph._engine.runner import Level, Masking, Runner, private_copy
-from captum_graph._engine.survey import Profile, agree, survey
-from captum_graph._engine.tasks import check_choice, check_positive
+from captum_graph._engine.request import Request, Subject
+from captum_graph._engine.runner import Level, Runner, private_copy
+from captum_graph._engine.survey import Profile, survey
 from captum_graph._engine.ties import find_partners, number_units
-from captum_graph.errors import InputError, TooLargeError
+from captum_graph.errors import InputError
 from captum_graph.graph import Graph
 
 _CPU_CHUNK_ELEMENTS = 2**21
 """Nodes and edges times the model's width. Beyond it, a layer's tensors fall out of the cache."""
 
 _UNLIMITED = 2**62
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available
-
-
-@dataclass
-class Subject:
-    """A model to explain, and what the self-checks have learned about it so far."""
-
-    model: Callable[..., Any]
-    masking: Masking = "delete"
-    undirected: bool | None = None
-    every_edge: bool = False
-    """Explain every stored edge, whether or not it is in reach."""
-    profiles: dict[Hashable, Profile] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        check_choice("masking", self.masking, get_args(Masking))
-        check_choice("undirected", self.undirected, (None, True, False))
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments that every method and metric shares."""
-
-    inputs: Any
-    index: Any = None
-    links: Any = None
-    additional_forward_args: Any = None
-    internal_batch_size: int | None = None
-    show_progress: bool | None = None
-
-    def __post_init__(self) -> None:
-        if self.internal_batch_size is not None:
-            check_positive("internal_batch_size", self.internal_batch_size)
-
-    @property
-    def extra(self) -> tuple:
-        extra = self.additional_forward_args
-        return () if extra is None else extra if isinstance(extra, tuple) else (extra,)
-
-    @property
-    def level(self) -> Level:
-        return "link" if self.links is not None else "graph" if self.index is None else "node"
 
 
 @contextmanager
@@ -209,11 +161,8 @@ class Job:
         if self.sample.device.type == "cuda":
             return max(1, int(free_memory(self.sample.device) / 8 / self.profile.bytes_per_row))
         # Of a neighbourhood, most rows are only there as context, and replays leave them out.
-        return (
-            _CPU_CHUNK_ELEMENTS
-            * (4 if self.runner.level in ("node", "link") else 1)
-            // self.profile.width
-        )
+        slack = 4 if self.runner.level in ("node", "link") else 1
+        return _CPU_CHUNK_ELEMENTS * slack // self.profile.width
 
     @property
     def most(self) -> int:
@@ -256,9 +205,7 @@ class Job:
         """All the examples in order, a pass's worth at a time."""
         if self.focus is not None:
             total: int | None = self.focus.nodes.shape[1]
-            stream = self.crops(
-                self.neighbourhoods(self.sample, self.focus.types), self.focus.nodes
-            )
+            stream = crops(self, self.sample, self.focus.types, self.focus.nodes)
         else:
             total = self.sample.num_graphs if self.inputs.single else self.inputs.expected_graphs
             stream = (part for block in self.blocks() for part in self.passes(self.graphs(block)))
@@ -294,88 +241,5 @@ class Job:
             checks.warn_unbatchable(self.profile)
             most = 1
         for part in examples.split(self.budget, most):
-            self._check_memory(part.cost)
+            check_pass(self.profile, part.cost, part.graph.device)
             yield part
-
-    def neighbourhoods(self, graph: Graph, focus_types: tuple[int, ...]) -> Neighbourhoods:
-        reach = self.reach(graph, focus_types)
-        return Neighbourhoods(graph, focus_types, reach, self.subject.undirected)
-
-    def crops(self, index: Neighbourhoods, focus: Tensor) -> Iterator[Examples]:
-        """The targets' neighbourhoods. Each is shown to reproduce the whole graph's output."""
-        graph, types, profile = index.graph, index.focus_types, self.profile
-        if focus.shape[1] == 0:
-            return
-        context, expected = profile.context[types], None
-        if context is not Context.WHOLE:
-            expected = self._expected(graph, focus, types)
-        elif not self.subject.every_edge:
-            checks.warn_once(profile, _NOT_CROPPED)
-        costs = index.costs(focus, context)
-        self._check_largest(index, focus, costs, context)
-        several = context is not Context.WHOLE or graph.num_graphs == 1
-        done = 0
-        for chosen in consecutive(costs, self.budget, self.most if several else 1):
-            for part in self.passes(index.crop(focus[:, chosen], context)):
-                if expected is not None and not self._reproduces(part, expected, done):
-                    self._widen(index)
-                    yield from self.crops(index, focus[:, done:])
-                    return
-                done += part.size
-                yield part
-
-    def _expected(self, graph: Graph, focus: Tensor, types: tuple[int, ...]) -> Tensor:
-        whole = on_whole_graph(graph, focus, types)
-        if self.runner.level == "node":
-            return self.runner.rows(self.whole_output(graph), whole)
-        with torch.no_grad():
-            return self.runner.outputs(whole)
-
-    @torch.no_grad()
-    def _reproduces(self, part: Examples, expected: Tensor, start: int) -> bool:
-        try:
-            actual = self.runner.outputs(part)
-        except Exception:
-            return False
-        part.remember(actual)
-        return agree(actual, expected[start : start + part.size], expected)
-
-    def _widen(self, index: Neighbourhoods) -> None:
-        types = index.focus_types
-        self.profile.context[types] = Context(self.profile.context[types] + 1)
-        if self.profile.context[types] is Context.WHOLE:
-            index.reach = self.profile.reach[types] = replace(index.reach, hops=None)
-
-    def _check_largest(
-        self, index: Neighbourhoods, focus: Tensor, costs: Tensor, context: Context
-    ) -> None:
-        """Find a hub before the work starts, not when its turn comes."""
-        worst = int(costs.argmax())
-        if self._fits(int(costs[worst])):
-            return
-        cost = int(costs[worst]) if context is Context.WHOLE else index.size(focus[:, worst, None])
-        self._check_memory(cost, f"the neighbourhood of target number {worst}")
-
-    def _fits(self, cost: int) -> bool:
-        needed = self._bytes(cost)
-        return needed < 2**28 or needed < free_memory(self.sample.device)
-
-    def _bytes(self, cost: int) -> float:
-        return 3 * cost * self.profile.bytes_per_row  # Forward, masked copies and backward.
-
-    def _check_memory(self, cost: int, what: str = "one pass") -> None:
-        if not self._fits(cost):
-            raise TooLargeError(
-                f"{what} has {cost:,} nodes and edges and needs about "
-                f"{self._bytes(cost) / 2**30:.1f} GiB, but "
-                f"{free_memory(self.sample.device) / 2**30:.1f} GiB are free. Lower "
-                "internal_batch_size if you set it; else leave this example out, or sample its "
-                "neighbourhood first (NeighborLoader, dgl.sampling)"
-            )
-
-
-_NOT_CROPPED = (
-    "the model's output on a neighbourhood differs from that on the whole graph, so every target "
-    "runs on the whole graph. The usual causes are global attention, normalisation over the graph, "
-    "and a parameter per node; to regain the speed for the last, look it up by a node field"
-)

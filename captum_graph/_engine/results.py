@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_graph._engine.job import Job, free_memory
+from captum_graph._engine.job import Job
+from captum_graph._engine.memory import check_fits
 from captum_graph._engine.variables import Piece, Variables, Wrt, side_of
 from captum_graph._ragged import rank_within
-from captum_graph.errors import InputError, TooLargeError
+from captum_graph.errors import InputError
 from captum_graph.graph import join
 
 
@@ -70,12 +71,8 @@ class Results:
         element = torch.finfo(self.job.profile.dtype).bits // 8
         per_target = sum(len(p.rows) * (p.width * element + 24 * sparse) for p in variables.pieces)
         needed = 2 * targets * per_target * examples / variables.examples.size
-        if needed > 2**28 and needed > (free := free_memory(self.job.sample.device)):
-            raise TooLargeError(
-                f"the scores of {examples:,} examples and {targets} targets need about "
-                f"{needed / 2**30:.1f} GiB, but {free / 2**30:.1f} GiB are free. Explain fewer "
-                "examples or targets per call"
-            )
+        what = f"the scores of {examples:,} examples and {targets} targets"
+        check_fits(what, needed, self.job.sample.device, "Explain fewer of them per call")
 
     def finish(self) -> list[Any]:
         """One result for each kind in ``wrt``."""

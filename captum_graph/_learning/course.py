@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from captum_graph._engine.chunk import Chunk
+from captum_graph._engine.cropping import crops
 from captum_graph._engine.examples import Examples, consecutive
 from captum_graph._engine.inputs import is_one_graph
 from captum_graph._engine.job import Job
@@ -106,8 +107,7 @@ class Course:
             yield examples.select(order[run])
 
     def _crops(self, graph: Graph, types: tuple[int, ...], focus: Tensor) -> Iterator[Examples]:
-        index = self.job.neighbourhoods(graph, types)
-        for crop in self.job.crops(index, focus):
+        for crop in crops(self.job, graph, types, focus):
             yield from self._in_batches(crop)
 
     def _targets(self, graph: Graph, count: int) -> Iterator[tuple[tuple[int, ...], Tensor]]:

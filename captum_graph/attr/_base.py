@@ -12,7 +12,8 @@ from captum.log import log_usage
 from torch import Tensor
 
 from captum_graph._engine.chunk import Chunk
-from captum_graph._engine.job import Request, Subject, open_job
+from captum_graph._engine.job import open_job
+from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.results import Results
 from captum_graph._engine.runner import Level, Masking
 from captum_graph._engine.tasks import Goal, Targets, Task, TaskName

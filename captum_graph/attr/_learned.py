@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from captum_graph._engine.chunk import Chunk
 from captum_graph._engine.guard import guarded, reachable_modules
 from captum_graph._engine.inputs import Inputs
-from captum_graph._engine.job import Job, Request, open_job
+from captum_graph._engine.job import Job, open_job
+from captum_graph._engine.request import Request
 from captum_graph._engine.runner import Level
 from captum_graph._engine.tasks import Targets, Task, check_choice, check_positive
 from captum_graph._learning import storage

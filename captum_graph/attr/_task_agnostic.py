@@ -9,7 +9,7 @@ import torch
 from captum.log import log_usage
 from torch import Tensor
 
-from captum_graph._engine.job import Request
+from captum_graph._engine.request import Request
 from captum_graph._engine.tasks import Task, TaskName
 from captum_graph._learning.heads import Head
 from captum_graph._learning.views import View, Viewer

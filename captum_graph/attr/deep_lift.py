@@ -9,7 +9,7 @@ from captum.log import log_usage
 from torch import Tensor
 
 from captum_graph._engine.chunk import Chunk
-from captum_graph._engine.job import Request
+from captum_graph._engine.request import Request
 from captum_graph._engine.tasks import Goal
 from captum_graph._replay import record
 from captum_graph.attr._attention import with_whole_softmaxes

@@ -10,7 +10,7 @@ from captum.log import log_usage
 from torch import Tensor
 
 from captum_graph._engine.chunk import Chunk
-from captum_graph._engine.job import Request
+from captum_graph._engine.request import Request
 from captum_graph._engine.tasks import Goal, check_choice, check_positive
 from captum_graph.attr._base import PathAttribution, WrtArgument
 

@@ -9,7 +9,7 @@ import torch
 from captum.log import log_usage
 from torch import Tensor, nn
 
-from captum_graph._engine.job import Request
+from captum_graph._engine.request import Request
 from captum_graph._engine.runner import Masking
 from captum_graph._engine.tasks import Goal, TaskName
 from captum_graph._learning.course import Course, random_like

@@ -10,8 +10,8 @@ from captum.log import log_usage
 from torch import Tensor
 
 from captum_graph._engine.chunk import Chunk
-from captum_graph._engine.job import Request
 from captum_graph._engine.noise import Noise
+from captum_graph._engine.request import Request
 from captum_graph._engine.runner import Masking
 from captum_graph._engine.tasks import Goal, TaskName, check_positive
 from captum_graph.attr._base import GraphAttribution, WrtArgument

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -19,10 +18,11 @@ from captum_graph.attr._learned import ExplainerLevel
 from captum_graph.attr._masks import concrete, divergence, mask_entropy
 from captum_graph.attr._task_agnostic import TaskAgnosticAttribution
 
-_PRIOR = 1.5
-"""The logit that an edge has unless the condition moves it: about four in five are kept."""
+_PRIOR = 1.0
+"""The logit that an edge has unless the condition moves it: about three in four are kept."""
 
-TAU = float(os.environ.get("TAU", 2))
+_CONDITIONS = 4
+"""Drawn per example and step. They share the network's pass, which is the larger cost."""
 
 
 class TAGE(TaskAgnosticAttribution):
@@ -56,7 +56,7 @@ class TAGE(TaskAgnosticAttribution):
         level: ExplainerLevel = "graph",
         layer: nn.Module | None = None,
         objective: Literal["linear", "jse", "infonce"] = "linear",
-        steps: int = 1000,
+        steps: int = 600,
         batch_size: int = 16,
         lr: float | None = None,
         width: int = 128,
@@ -92,18 +92,22 @@ class TAGE(TaskAgnosticAttribution):
 
     def _train(self, network: Any, course: Course, viewer: Viewer) -> None:
         def masked(view: View, mask: Tensor) -> Tensor:
-            return viewer.like_context(view, view.chunk.model(calls=course.visits)(mask))
+            return viewer.like_context(
+                view, view.chunk.model(calls=_CONDITIONS * course.visits)(mask)
+            )
 
         def linear_loss(batch: list[View], progress: float) -> Tensor:
             """Keep what moves the embedding along the condition, and stay near the prior."""
             losses = []
             for view in batch:
-                direction = F.normalize(_laplace(view.context), dim=-1)
-                lift = network.along(view, network(view), direction)
-                change = masked(view, concrete(_PRIOR + lift, 1.0)) - view.context
-                gain = (direction * change / network.output_scale).sum()
-                losses.append(TAU * divergence(lift, _PRIOR).sum() - gain)
-            return torch.stack(losses).sum() / sum(view.chunk.size for view in batch)
+                hidden = network(view)
+                for _ in range(_CONDITIONS):
+                    direction = F.normalize(_laplace(view.context), dim=-1)
+                    lift = network.along(view, hidden, direction)
+                    change = masked(view, concrete(_PRIOR + lift, 1.0)) - view.context
+                    gain = (direction * change / network.output_scale).sum()
+                    losses.append(divergence(lift, _PRIOR).sum() - gain)
+            return torch.stack(losses).sum() / sum(_CONDITIONS * view.chunk.size for view in batch)
 
         def contrastive_loss(batch: list[View], progress: float) -> Tensor:
             """The masked embedding should tell which graph it came from, along the condition."""

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from captum_graph._engine.chunk import Chunk
-from captum_graph._engine.job import Request, Subject, open_job
+from captum_graph._engine.job import open_job
+from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.tasks import Goal, Targets, Task, TaskName
 from captum_graph._ragged import rank_within
 from captum_graph.errors import InputError

@@ -1,0 +1,52 @@
+"""What the user asked for: of which model, and on what."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from captum_graph._engine.runner import Level, Masking
+from captum_graph._engine.survey import Profile
+from captum_graph._engine.tasks import check_choice, check_positive
+
+
+@dataclass
+class Subject:
+    """A model to explain, and what the self-checks have learned about it so far."""
+
+    model: Callable[..., Any]
+    masking: Masking = "delete"
+    undirected: bool | None = None
+    every_edge: bool = False
+    """Explain every stored edge, whether or not it is in reach."""
+    profiles: dict[Hashable, Profile] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_choice("masking", self.masking, get_args(Masking))
+        check_choice("undirected", self.undirected, (None, True, False))
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments that every method and metric shares."""
+
+    inputs: Any
+    index: Any = None
+    links: Any = None
+    additional_forward_args: Any = None
+    internal_batch_size: int | None = None
+    show_progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.internal_batch_size is not None:
+            check_positive("internal_batch_size", self.internal_batch_size)
+
+    @property
+    def extra(self) -> tuple:
+        extra = self.additional_forward_args
+        return () if extra is None else extra if isinstance(extra, tuple) else (extra,)
+
+    @property
+    def level(self) -> Level:
+        return "link" if self.links is not None else "graph" if self.index is None else "node"
