@@ -21,8 +21,17 @@ NODES = {
     "Tree-Grid": range(511, 800),
 }
 SETS = (*NODES, "BA-2motifs", "Mutagenicity", "Benzene")
-METHODS = ("IntegratedGradients", "GNNExplainer", "PGExplainer", "TAGE", "LinearTAGE")
-MASKINGS = ("delete", "message")
+METHODS = ("Saliency", "IntegratedGradients", "GNNExplainer", "PGExplainer", "TAGE", "LinearTAGE")
+VARIANTS = {
+    "Random": ("Saliency", {}),
+    **{
+        f"{m}, {masking}": (m, {"masking": masking})
+        for m in METHODS
+        for masking in ("delete", "message")
+    },
+    "PGExplainer, sparse": ("PGExplainer", {"size": 0.02, "entropy": -0.005}),
+    "TAGE, JSE": ("TAGE", {"objective": "jse"}),
+}
 PUBLISHED = {
     "PGExplainer, its paper": (0.963, 0.945, 0.987, 0.907, 0.926, 0.873),
     "PGExplainer, Holdijk et al.": (0.999, 0.825, 0.760, 0.679, 0.133, 0.843),
@@ -102,17 +111,16 @@ def setting(name):
     return model, accuracy, training, shown, {}, [graph.edge_truth for graph in shown]
 
 
-def measure(name, method, masking):
+def measure(name, variant):
     model, accuracy, training, inputs, where, truth = setting(name)
-    level, source = "node" if where else "graph", "Saliency" if method == "Random" else method
-    scores = our_scores(source, model, "multiclass", training, inputs, 0, level, masking, **where)
-    if method == "Random":
+    level, (method, settings) = "node" if where else "graph", VARIANTS[variant]
+    scores = our_scores(method, model, "multiclass", training, inputs, 0, level, settings, **where)
+    if variant == "Random":
         for each in [scores.values()] if where else scores:
             each.uniform_(generator=torch.default_generator)
     agreement = ground_truth(scores, truth)
     return {
         "pooled": agreement.pooled_auc,
-        "mean": agreement.auc.nanmean(),
         "plus": fidelity(model, inputs, scores, task="multiclass", **where).plus.mean(),
         "accuracy": accuracy.detach(),
     }
@@ -120,19 +128,18 @@ def measure(name, method, masking):
 
 def run(record):
     for name in SETS:
-        for method, masking in [("Random", "delete"), *((m, k) for m in METHODS for k in MASKINGS)]:
-            record.measure((name, method, masking), measure, name, method, masking)
+        for variant in VARIANTS:
+            record.measure((name, variant), measure, name, variant)
 
 
 def report(rows):
-    def line(label, cell, *key):
-        return [label, *(cell(rows[(s, *key)]) if (s, *key) in rows else "" for s in SETS)]
+    def line(label, variant, form):
+        return [
+            label,
+            *(form.format(**rows[s, variant]) if (s, variant) in rows else "" for s in SETS),
+        ]
 
-    def cell(row):
-        return f"{row['pooled']:.2f} / {row['mean']:.2f} / {row['plus']:.2f}"
-
-    lines = [line("The model's accuracy", lambda row: f"{row['accuracy']:.2f}", "Random", "delete")]
-    lines += [line("Random", cell, "Random", "delete")]
-    lines += [line(f"{m}, {masking}", cell, m, masking) for m in METHODS for masking in MASKINGS]
+    lines = [line("The model's accuracy", "Random", "{accuracy:.2f}")]
+    lines += [line(variant, variant, "{pooled:.2f} / {plus:.2f}") for variant in VARIANTS]
     lines += [[label, *(f"{v:.2f}" for v in values), ""] for label, values in PUBLISHED.items()]
-    return markdown(["Pooled AUC / mean AUC / fidelity+", *SETS], lines)
+    return markdown(["Pooled AUC / fidelity+", *SETS], lines)

@@ -16,10 +16,10 @@ PEERS = ("PyG GNNExplainer", "PyG PGExplainer")
 METHODS = ("Random", *PEERS, *attr.__all__)
 
 
-def our_scores(method, model, task, training, inputs, seed, level="graph", masking=None, **where):
+def our_scores(method, model, task, training, inputs, seed, level="graph", settings=(), **where):
     kind = getattr(attr, method)
     options = {"seed": seed} if "seed" in kind.__init__.__code__.co_varnames else {}
-    options |= {"masking": masking} if masking else {}
+    options |= dict(settings)
     if "TAGE" in method:
         explainer = kind(model.encoder, level=level, **options).fit(training)
         return explainer.attribute(inputs, head=model.head, task=task, **where)

@@ -14,7 +14,7 @@ from captum_graph._engine.chunk import Chunk
 from captum_graph._engine.job import Job, open_job
 from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.runner import Masking
-from captum_graph._engine.tasks import Targets
+from captum_graph._engine.tasks import Targets, Task
 from captum_graph.errors import InputError
 
 
@@ -58,9 +58,12 @@ class MaskedModel(nn.Module):
             self.num_edges = job.sample.num_edges
             next(self.chunks(job, torch.ones(1, self.num_edges))).model()
 
-    def open(self, internal_batch_size: int | None = None) -> AbstractContextManager[Job | None]:
+    def open(
+        self, internal_batch_size: int | None = None, task: Task | None = None
+    ) -> AbstractContextManager[Job | None]:
         request = replace(self._request, internal_batch_size=internal_batch_size)
-        return open_job(self._subject, request, gradients=torch.is_grad_enabled())
+        subject = self._subject if task is None else replace(self._subject, task=task)
+        return open_job(subject, request, gradients=torch.is_grad_enabled())
 
     def chunks(self, job: Job, masks: Tensor, targets: Targets | None = None) -> Iterator[Chunk]:
         """Copies of the example, whose inputs are the given rows of ``masks``."""

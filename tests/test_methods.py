@@ -13,10 +13,12 @@ from torch.testing import assert_close
 from torch_geometric.data import Data
 from torch_geometric.utils import to_undirected
 
+from captum_graph import MaskedModel
 from captum_graph.attr import (
     DeepLift,
     GradCam,
     GuidedBackprop,
+    LinearTAGE,
     Occlusion,
     PGExplainer,
     Saliency,
@@ -65,6 +67,15 @@ def test_occlusion_of_nodes_and_features():
         assert_close(score, (model(graph.x, graph.edge_index) - model(x, graph.edge_index))[0, 1])
 
 
+@pytest.mark.parametrize("method", [Occlusion, ShapleyValues])
+def test_soft_weights_and_baselines_equal_captum(method):
+    masked = MaskedModel(GraphNet(), make_graph(5, 4, kind="directed"))
+    weights, options = torch.rand(2, 4), {"baselines": 0.2, "target": 1}
+    stock = captum.attr.FeatureAblation if method is Occlusion else captum.attr.ShapleyValues
+    expected = stock(masked).attribute(weights, **options).double()
+    assert_close(method(masked).attribute(weights, **options), expected, atol=1e-6, rtol=0)
+
+
 def brute_force(value, players):
     scores = torch.zeros(players)
     values = {
@@ -81,7 +92,7 @@ def brute_force(value, players):
 def test_shapley_values_are_exact_on_small_graphs(layer):
     model = GraphNet(layer).eval()
     dataset = [make_graph(5, edges, edges, "directed") for edges in (1, 2, 5, 6, 7)]
-    for graph, scores in zip(dataset, ShapleyValues(model).attribute(dataset, 1)):
+    for graph, scores in zip(dataset, ShapleyValues(model).attribute(dataset, target=1)):
         assert_close(
             scores, brute_force(lambda s, g=graph: value_with(model, g, s), graph.num_edges)
         )
@@ -90,9 +101,9 @@ def test_shapley_values_are_exact_on_small_graphs(layer):
 def test_sampled_shapley_values_add_up_and_converge():
     model, graph = GraphNet().eval(), make_graph(7, 12, kind="directed")
     method = ShapleyValues(model)
-    exact, errors = method.attribute(graph, 1, n_samples=2**12), []
+    exact, errors = method.attribute(graph, target=1, n_samples=2**12), []
     for n_samples in (6, 60, 2000):
-        scores = method.attribute(graph, 1, n_samples=n_samples)
+        scores = method.attribute(graph, target=1, n_samples=n_samples)
         assert_close(
             scores.sum(), value_with(model, graph, range(12)) - value_with(model, graph, [])
         )
@@ -278,8 +289,6 @@ def test_pg_explainer_learns_each_class():
 
 
 def test_linear_tage_predicts_real_deletions():
-    from captum_graph.attr import LinearTAGE
-
     encoder, dataset = GraphNet("GIN").eval(), [make_graph(8, 9, seed) for seed in range(300)]
     fitted = LinearTAGE(encoder, steps=400, width=64).fit(dataset[20:])
     predicted = torch.cat(fitted.attribute(dataset[:20], condition=torch.eye(3)), dim=1)

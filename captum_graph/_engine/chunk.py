@@ -172,16 +172,33 @@ class Chunk:
                 profile.replayable = agree(tape(other), model(other))
         return tape if profile.replayable else None
 
-    def in_batches(
-        self, count: int, deleting: bool = False, rounds: int = 1
-    ) -> Iterator[tuple[slice, Model]]:
+    def switches(
+        self, baseline: Tensor, count: int, present: Callable[[slice], Tensor], rounds: int = 1
+    ) -> Iterator[Tensor]:
+        """The outputs at ``count`` points, where each variable is the input's or the baseline's.
+
+        They come in batches. ``rounds`` is how often the caller will ask for as many.
+        """
+        ends = torch.cat([self.inputs, baseline])
+        deleting = self.variables.wrt != ("edges",) or bool(((ends == 0) | (ends == 1)).all())
+        make = self.deleting_model if deleting else partial(self.model, sanitise=True)
+        for some, model in self._in_batches(make, count, rounds):
+            with torch.no_grad():
+                outputs = model(torch.where(present(some), self.inputs, baseline))
+            yield outputs
+
+    def in_batches(self, count: int) -> Iterator[tuple[slice, Model]]:
         """Cover ``count`` points with as few passes as suit the cache.
 
         Yields which points come next, and a function from ``[points, variables]`` to
-        ``[points, examples, columns]``. ``rounds`` is how often the caller will do this.
+        ``[points, examples, columns]``.
         """
+        return self._in_batches(self.model, count, 1)
+
+    def _in_batches(
+        self, make: Callable[[int, int], Model], count: int, rounds: int
+    ) -> Iterator[tuple[slice, Model]]:
         copies = self.job.copies(self.examples, count)
-        make = self.deleting_model if deleting else self.model
         model = make(rounds * -(-count // copies), copies)
 
         def batched(points: Tensor) -> Tensor:
@@ -213,9 +230,9 @@ class Chunk:
             part.inputs, part.outputs = self.inputs[members[owner]], self.outputs[chosen]
             yield part, members[owner], [Goal(goal.task, goal.target[chosen]) for goal in goals]
 
-    def value(self, goal: Goal, outputs: Tensor) -> Tensor:
-        """``[..., examples]``: the goal, summed over each example's rows of outputs."""
-        return goal(outputs).unflatten(-1, (self.size, -1)).sum(-1)
+    def values(self, goals: Sequence[Goal], outputs: Tensor) -> Tensor:
+        """``[goals, ..., examples]``: each goal, summed over each example's rows of outputs."""
+        return torch.stack([goal(outputs) for goal in goals]).unflatten(-1, (self.size, -1)).sum(-1)
 
     def gradient(self, values: Tensor, point: Tensor, keep_graph: bool = False) -> Tensor:
         """The gradient of each example's value with respect to its own variables."""

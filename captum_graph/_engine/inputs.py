@@ -54,7 +54,7 @@ class Inputs:
     @property
     def expected_graphs(self) -> int | None:
         """For the progress bar."""
-        items = getattr(self._items, "dataset", self._items)
+        items = self._items.dataset if isinstance(self._items, data.DataLoader) else self._items
         return len(items) if isinstance(items, Sized) and not self.single else None
 
     def natives(self) -> Iterator[Any]:

@@ -57,7 +57,7 @@ def open_job(
             level = "rows"
         guard.override_with(backend.overrides)
         guard.adopt(subject.model)
-        runner = Runner(subject.model, backend, binding, level, guard)
+        runner = Runner(subject.model, backend, binding, level, guard, subject.task)
         sample = max((backend.read(g, schema) for g in inputs.samples), key=lambda g: g.num_edges)
         _check_device(guard, sample)
         if level == "rows" and sample.num_graphs > 1:

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from captum_graph._engine.runner import Level, Masking
 from captum_graph._engine.survey import Profile
-from captum_graph._engine.tasks import check_choice, check_positive
+from captum_graph._engine.tasks import Task, check_choice, check_positive
 
 
 @dataclass
@@ -18,6 +18,7 @@ class Subject:
     model: Callable[..., Any]
     masking: Masking = "delete"
     undirected: bool | None = None
+    task: Task = field(default_factory=lambda: Task(None))
     every_edge: bool = False
     """Explain every stored edge, whether or not it is in reach."""
     profiles: dict[Hashable, Profile] = field(default_factory=dict)

@@ -13,6 +13,8 @@ from torch import Tensor
 from captum_graph._engine.binding import Binding
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.guard import Guard
+from captum_graph._engine.probabilities import as_logits
+from captum_graph._engine.tasks import Task
 from captum_graph.backend import Backend
 from captum_graph.errors import BindingError, InputError
 from captum_graph.graph import Field, Graph, join
@@ -31,6 +33,7 @@ class Runner:
     binding: Binding
     level: Level
     guard: Guard
+    task: Task
 
     def call(
         self,
@@ -52,7 +55,7 @@ class Runner:
             args, kwargs = self.binding.arguments(native, links)
             if gates is not None:
                 stack.enter_context(gates)
-            return self.model(*args, **kwargs)
+            return as_logits(self.task, lambda: self.model(*args, **kwargs))
 
     def outputs(
         self,

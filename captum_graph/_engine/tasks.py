@@ -27,6 +27,8 @@ def check_positive(name: str, value: Any, kind: Any = int) -> None:
 
 @dataclass(frozen=True)
 class Task:
+    """What a model's outputs mean. By the time a goal sees them, probabilities are logits."""
+
     name: TaskName | None
     probabilities: bool = False
 
@@ -53,24 +55,13 @@ class Task:
             raise InputError('task="multiclass" needs a column per class; for one use "binary"')
         if not outputs.isfinite().all():
             raise InputError("the model's output holds NaN or infinity on the unchanged graph")
-        if self.probabilities and ((outputs < 0) | (outputs > 1)).any():
-            raise InputError("probabilities=True, but the model's outputs lie outside [0, 1]")
-
-    def logits(self, outputs: Tensor) -> Tensor:
-        if not self.probabilities:
-            return outputs
-        limits = torch.finfo(outputs.dtype)
-        logs = outputs.clamp(min=limits.tiny).log()
-        if self.name == "multiclass":
-            return logs
-        return logs - (1 - outputs).clamp(min=limits.eps / 4).log()
 
     def choices(self, outputs: Tensor) -> int:
         return 2 if self.name == "binary" else outputs.shape[-1]
 
     def predicted(self, outputs: Tensor) -> Tensor:
         if self.name == "binary":
-            return (self.logits(outputs)[:, 0] > 0).long()
+            return (outputs[:, 0] > 0).long()
         if self.name in ("multilabel", "regression") and outputs.shape[-1] > 1:
             raise InputError(
                 f"the model has {outputs.shape[-1]} {self.name} outputs: "
@@ -86,9 +77,8 @@ class Goal:
     task: Task
     target: Tensor
 
-    def __call__(self, outputs: Tensor) -> Tensor:
+    def __call__(self, logits: Tensor) -> Tensor:
         """The target's log-odds, or its raw column: ``[..., rows, columns] -> [..., rows]``."""
-        logits = self.task.logits(outputs)
         if self.task.name == "binary":
             return logits[..., 0] * (2 * self.target - 1)
         rows = torch.broadcast_shapes(self.target.shape, logits.shape[:-1])

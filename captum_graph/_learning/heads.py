@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from captum_graph._engine.binding import parameters_of
+from captum_graph._engine.probabilities import as_logits
 from captum_graph._learning.views import View, Viewer
 from captum_graph.errors import InputError, UnsupportedModelError
 
@@ -26,7 +27,7 @@ class Head:
 
     def __call__(self, embeddings: Tensor) -> Tensor:
         with self._guard.watching():
-            outputs = self._form(embeddings.clone())
+            outputs = as_logits(self._chunk.task, lambda: self._form(embeddings.clone()))
         rows = len(embeddings)
         if not isinstance(outputs, Tensor) or (outputs.shape[:1] != (rows,) and rows > 1):
             found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__

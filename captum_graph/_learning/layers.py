@@ -57,7 +57,7 @@ def rows_for(output: Any, graph: Graph, node_type: int) -> Tensor | None:
     return output if fits and len(output) == graph.node_counts[node_type] else None
 
 
-def find_taps(job: Job, layer: nn.Module | None, most: int = 1) -> list[Tap]:
+def find_taps(job: Job, layer: nn.Module | None, most: int, optional: bool) -> list[Tap]:
     """For each node type: ``layer``, or else the last ``most`` message-passing layers.
 
     They are found on a probe graph, so that the choice cannot depend on the user's graphs.
@@ -78,7 +78,8 @@ def find_taps(job: Job, layer: nn.Module | None, most: int = 1) -> list[Tap]:
         wide = [tap for tap, width in own if width > 1] or [tap for tap, _ in own]
         passing = [tap for tap in wide if job.runner.backend.is_message_passing(tap.module)]
         taps += passing[-most:] or wide[-most:]
-    if not taps:
+    # At node level an encoder's own output will do.
+    if not taps and not (optional and layer is None):
         which = "no module of the model" if layer is None else "layer= is never called, or never"
         raise InputError(f"{which} returns a row per node: pass one that does as layer=")
     return taps

@@ -85,7 +85,8 @@ class Viewer:
         if job.viewer is None:
             taps = job.profile.taps
             if (layer, most) not in taps:
-                taps[layer, most] = find_taps(job, layer, most) if most or layer else []
+                optional = reads_output and job.runner.level == "node"
+                taps[layer, most] = find_taps(job, layer, most, optional) if most or layer else []
             job.viewer = cls(job, taps[layer, most], reads_output)
         return job.viewer
 

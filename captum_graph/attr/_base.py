@@ -60,7 +60,7 @@ class GraphAttribution(Attribution):
     ) -> None:
         super().__init__(model)
         self.task = Task(task, probabilities)
-        self._subject = Subject(model, masking, undirected)
+        self._subject = Subject(model, masking, undirected, self.task)
 
     @classmethod
     def get_name(cls) -> str:
@@ -119,7 +119,7 @@ class GraphAttribution(Attribution):
         if not isinstance(masks, Tensor) or request.level != "graph" or wrt not in (None, "edges"):
             raise InputError("with a MaskedModel, inputs are masks [B, E], and no index or wrt")
         targets.check_count(len(masks))
-        with torch.enable_grad(), masked.open(request.internal_batch_size) as job:
+        with torch.enable_grad(), masked.open(request.internal_batch_size, self.task) as job:
             chunks = masked.chunks(job, masks.detach().clone(), targets)
             scores = torch.cat([self._checked(explain(chunk)) for chunk in chunks], dim=1)
         scores = scores.view(len(scores), *masks.shape).to(masks.dtype)
@@ -187,10 +187,8 @@ class PathAttribution(GraphAttribution):
             if return_delta:
                 with torch.no_grad():
                     start = chunk.model(sanitise=True)(baseline)
-                change = [
-                    chunk.value(goal, chunk.outputs) - chunk.value(goal, start) for goal in goals
-                ]
-                deltas.append(chunk.total(scores) - torch.stack(change))
+                change = chunk.values(goals, chunk.outputs) - chunk.values(goals, start)
+                deltas.append(chunk.total(scores) - change)
             return scores
 
         scores = self._attribute(explain, request, target, wrt)
@@ -198,3 +196,24 @@ class PathAttribution(GraphAttribution):
             return scores
         delta = torch.cat(deltas, dim=1) if deltas else torch.zeros(1, 0)
         return scores, delta if isinstance(target, str) else delta[0]
+
+
+class PerturbationAttribution(GraphAttribution):
+    """A method that switches variables to a baseline, in more passes the more of them there are."""
+
+    def _attribute_by_size(
+        self,
+        baselines: Any,
+        score: Callable[[Chunk, list[Goal], Tensor], Tensor],
+        request: Request,
+        target: Any,
+        wrt: WrtArgument,
+    ) -> Any:
+        def explain(chunk: Chunk) -> Tensor:
+            baseline = chunk.read(baselines, "baselines")
+            scores = baseline.new_zeros(len(chunk.goals()), len(baseline))
+            for part, variables, goals in chunk.by_size():
+                scores[:, variables] = score(part, goals, baseline[variables]).to(scores)
+            return scores
+
+        return self._attribute(explain, request, target, wrt)

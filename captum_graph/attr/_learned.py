@@ -172,14 +172,9 @@ class LearnedAttribution(GraphAttribution):
         return next(c.__name__ for c in cls.__mro__ if c.__module__.startswith(__package__))
 
     @classmethod
-    def load(
-        cls: type[Self],
-        path: str | os.PathLike,
-        model: Callable[..., Any],
-        *,
-        layer: nn.Module | None = None,
+    def _load(
+        cls: type[Self], path: str | os.PathLike, model: Callable[..., Any], layer: nn.Module | None
     ) -> Self:
-        """Read a saved explainer, for the model that it was fitted on, on either backend."""
         tensors, header = storage.read(path)
         if header.get("explainer") != cls._saved_name():
             raise InputError(f"{path} holds a {header.get('explainer')}, not a {cls._saved_name()}")

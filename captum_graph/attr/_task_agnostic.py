@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from captum.log import log_usage
-from torch import Tensor
+from torch import Tensor, nn
 
 from captum_graph._engine.request import Request
 from captum_graph._engine.tasks import Task, TaskName
@@ -41,6 +42,17 @@ class TaskAgnosticAttribution(LearnedAttribution):
         return self._fit(
             Request(graphs, index, links, additional_forward_args, None, show_progress)
         )
+
+    @classmethod
+    def load(
+        cls: type[Self],
+        path: str | os.PathLike,
+        encoder: Callable[..., Any],
+        *,
+        layer: nn.Module | None = None,
+    ) -> Self:
+        """Read a saved explainer, for the encoder that it was fitted on, on either backend."""
+        return cls._load(path, encoder, layer)
 
     @log_usage()
     def attribute(

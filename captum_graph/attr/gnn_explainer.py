@@ -15,6 +15,8 @@ from captum_graph._engine.tasks import Goal, TaskName, check_positive
 from captum_graph.attr._base import PlainAttribution
 from captum_graph.attr._masks import prediction_loss
 
+_ROUNDING = 1e-14
+
 
 class GNNExplainer(PlainAttribution):
     """Learns, for each example, a small soft mask under which the model still predicts the target.
@@ -85,4 +87,4 @@ class GNNExplainer(PlainAttribution):
                 mean = torch.sigmoid(logits)
                 logits.grad -= self.entropy * share * logits * mean * (1 - mean)
             optimiser.step()
-        return torch.sigmoid(logits) * (influence > 0)
+        return torch.sigmoid(logits) * (influence > _ROUNDING)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+from captum.log import log_usage
 from torch import Tensor
 
 from captum_graph._engine.chunk import Chunk
-from captum_graph.attr._base import PlainAttribution
+from captum_graph._engine.request import Request
+from captum_graph._engine.tasks import Goal
+from captum_graph.attr._base import PerturbationAttribution, WrtArgument
 
 
-class Occlusion(PlainAttribution):
+class Occlusion(PerturbationAttribution):
     """The target's drop when one edge is deleted, or one node or feature is set to 0.
 
     A tied pair is deleted together, and both directions get the whole drop.
@@ -20,19 +25,31 @@ class Occlusion(PlainAttribution):
 
     additive = False
 
-    def _explain(self, chunk: Chunk) -> Tensor:
-        scores = chunk.inputs.new_zeros(len(chunk.goals()), len(chunk.inputs))
-        for part, variables, goals in chunk.by_size():
-            owner, place = part.variables.owner, part.variables.place
-            turns = torch.arange(int(place.max()) + 1, device=place.device)
-            drops = []
-            # In turn j, every example loses its variable number j.
-            for some, model in part.in_batches(len(turns), deleting=True):
-                outputs = model(part.inputs * (place != turns[some, None]))
-                drops.append(
-                    torch.stack(
-                        [part.value(g, part.outputs) - part.value(g, outputs) for g in goals]
-                    )
-                )
-            scores[:, variables] = torch.cat(drops, dim=1)[:, place, owner]
-        return scores
+    @log_usage()
+    def attribute(
+        self,
+        inputs: Any,
+        target: Any = None,
+        additional_forward_args: Any = None,
+        *,
+        baselines: Any = None,
+        index: Any = None,
+        links: Any = None,
+        wrt: WrtArgument = None,
+        internal_batch_size: int | None = None,
+        show_progress: bool | None = None,
+    ) -> Any:
+        """Score ``inputs``. ``baselines`` is what an occluded variable becomes, in place of 0."""
+        request = Request(
+            inputs, index, links, additional_forward_args, internal_batch_size, show_progress
+        )
+        return self._attribute_by_size(baselines, _drops, request, target, wrt)
+
+
+def _drops(chunk: Chunk, goals: list[Goal], baseline: Tensor) -> Tensor:
+    """In turn j, every example loses its variable number j."""
+    owner, place = chunk.variables.owner, chunk.variables.place
+    turns = torch.arange(int(place.max()) + 1, device=place.device)
+    batches = chunk.switches(baseline, len(turns), lambda some: place != turns[some, None])
+    values = torch.cat([chunk.values(goals, outputs) for outputs in batches], dim=1)
+    return chunk.values(goals, chunk.outputs)[:, owner] - values[:, place, owner]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -85,8 +86,16 @@ class PGExplainer(LearnedAttribution):
         request = Request(graphs, index, links, additional_forward_args, None, show_progress)
         return self._fit(request, "all" if target is None else target)
 
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike, model: Callable[..., Any], *, layer: nn.Module | None = None
+    ) -> PGExplainer:
+        """Read a saved explainer, for the model that it was fitted on, on either backend."""
+        return cls._load(path, model, layer)
+
     def _build(self, sizes: Sizes) -> nn.Module:
         network = EdgeNetwork(sizes, self.settings["width"], sizes.targets)
+        network.register_parameter("prior", nn.Parameter(torch.zeros(())))
         network.register_buffer("trained", torch.zeros(sizes.targets))
         return network
 
@@ -146,4 +155,6 @@ class PGExplainer(LearnedAttribution):
 
 
 def _logits(network: EdgeNetwork, view: View, hidden: Tensor, target: Tensor) -> Tensor:
-    return network.along(view, hidden, nn.functional.one_hot(target, len(network.output_scale)))
+    direction = nn.functional.one_hot(target, len(network.output_scale))
+    # The prior is all that a far edge has, so it learns faster than a weight would.
+    return 10 * network.prior + network.along(view, hidden, direction)

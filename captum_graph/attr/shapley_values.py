@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,10 @@ from captum_graph._engine.noise import Noise
 from captum_graph._engine.request import Request
 from captum_graph._engine.runner import Masking
 from captum_graph._engine.tasks import Goal, TaskName, check_positive
-from captum_graph.attr._base import GraphAttribution, WrtArgument
+from captum_graph.attr._base import PerturbationAttribution, WrtArgument
 
 
-class ShapleyValues(GraphAttribution):
+class ShapleyValues(PerturbationAttribution):
     """Each edge's Shapley value, in the game where absent edges are deleted.
 
     An example's scores add up to the target's change from the graph without those edges. They are
@@ -47,6 +48,7 @@ class ShapleyValues(GraphAttribution):
     def attribute(
         self,
         inputs: Any,
+        baselines: Any = None,
         target: Any = None,
         additional_forward_args: Any = None,
         *,
@@ -59,37 +61,23 @@ class ShapleyValues(GraphAttribution):
     ) -> Any:
         """Score ``inputs``, from at most ``n_samples`` coalitions per example."""
         check_positive("n_samples", n_samples)
-
-        def explain(chunk: Chunk) -> Tensor:
-            scores = chunk.inputs.new_zeros(len(chunk.goals()), len(chunk.inputs))
-            for part, variables, goals in chunk.by_size():
-                scores[:, variables] = self._estimate(part, goals, max(n_samples // 2, 1)).to(
-                    scores
-                )
-            return scores
-
         request = Request(
             inputs, index, links, additional_forward_args, internal_batch_size, show_progress
         )
-        return self._attribute(explain, request, target, wrt)
+        estimate = partial(self._estimate, pairs=max(n_samples // 2, 1))
+        return self._attribute_by_size(baselines, estimate, request, target, wrt)
 
-    def _estimate(self, chunk: Chunk, goals: list[Goal], pairs: int) -> Tensor:
+    def _estimate(self, chunk: Chunk, goals: list[Goal], baseline: Tensor, pairs: int) -> Tensor:
         owner, place = chunk.variables.owner, chunk.variables.place
         players = owner.bincount(minlength=chunk.size)
         members, weights, ridge = _coalitions(players, pairs, self.seed)
         present = members[owner, :, place].T
         present = torch.cat([torch.zeros_like(present[:1]), present, ~present])
-        values = []
-        for some, model in chunk.in_batches(len(present), deleting=True):
-            outputs = model(chunk.inputs * present[some])
-            values.append(torch.stack([chunk.value(goal, outputs) for goal in goals]))
-        empty, inside, outside = (
-            torch.cat(values, dim=1)
-            .permute(2, 1, 0)
-            .double()
-            .split([1, members.shape[1], members.shape[1]], dim=1)
-        )
-        full = torch.stack([chunk.value(goal, chunk.outputs) for goal in goals], dim=1)[:, None]
+        batches = chunk.switches(baseline, len(present), present.__getitem__)
+        values = torch.cat([chunk.values(goals, outputs) for outputs in batches], dim=1)
+        values = values.permute(2, 1, 0).double()
+        empty, (inside, outside) = values[:, :1], values[:, 1:].chunk(2, dim=1)
+        full = chunk.values(goals, chunk.outputs).T[:, None]
         even = (full - empty) / players[:, None, None]
         # Regress on what departs from an even split. Centred rows keep the total exact.
         sizes = members.sum(2, keepdim=True).double()

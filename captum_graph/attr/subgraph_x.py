@@ -141,8 +141,8 @@ class _Game:
         chunk, others = self.chunk, self.coalitions[:, None]
         members = torch.stack([others | subgraphs, others & ~subgraphs]).flatten(0, 2)
         members[:, self.focus] = True
-        points = self.edges_within(members) * chunk.inputs
-        batches = chunk.in_batches(len(points), deleting=True, rounds=100)
-        values = torch.cat([chunk.value(goal, model(points[some])) for some, model in batches])
+        kept = self.edges_within(members)
+        batches = chunk.switches(0 * chunk.inputs, len(kept), kept.__getitem__, rounds=100)
+        values = torch.cat([chunk.values([goal], outputs)[0] for outputs in batches])
         joined, left = values.view(2, len(others), len(subgraphs), -1).mean(1)
         return joined - left

@@ -69,7 +69,7 @@ class TAGE(TaskAgnosticAttribution):
     ) -> None:
         check_choice("objective", objective, ("linear", "jse", "infonce"))
         self._linear = objective == "linear"
-        lr = (4e-3 if self._linear else 1e-4) if lr is None else lr
+        lr = (4e-3 if self._linear else 1e-3) if lr is None else lr
         super().__init__(encoder, layer, self._keywords(locals()))
 
     @property

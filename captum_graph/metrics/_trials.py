@@ -115,7 +115,7 @@ def measure(
 ) -> Tensor:
     """Gather a metric's ``[values, ..., examples]``. "all" targets come after the values."""
     targets, parts, count = Targets(Task(task, probabilities), target), [], 0
-    subject = Subject(model, undirected=undirected)
+    subject = Subject(model, undirected=undirected, task=targets.task)
     with open_job(subject, Request(inputs, **request), gradients=False) as job:
         if job is None or (job.focus is not None and job.focus.nodes.numel() == 0):
             raise InputError("there are no examples to measure")
