@@ -94,7 +94,7 @@ def setting(name):
         shown = [graph for graph in test if graph.y == 0 and graph.edge_truth.any()]
     elif name == "Benzene":
         training, _, test = data.split(benzene())
-        model = models.GraphModel("GIN", training[0].num_features)
+        model = models.GraphModel("GCN", training[0].num_features)
         model = models.trained(name, model, lambda m: models.fit_graphs(m, training, 500))
         shown = [graph for graph in test if graph.y == 1]
     else:
@@ -129,14 +129,16 @@ def measure(name, variant):
 def run(record):
     for name in SETS:
         for variant in VARIANTS:
-            record.measure((name, variant), measure, name, variant)
+            # A model that only sums its messages is masked alike in both ways.
+            if name in ("Mutagenicity", "Benzene") or "message" not in variant:
+                record.measure((name, variant), measure, name, variant)
 
 
 def report(rows):
     def line(label, variant, form):
         return [
             label,
-            *(form.format(**rows[s, variant]) if (s, variant) in rows else "" for s in SETS),
+            *(form.format(**rows[s, variant]) if (s, variant) in rows else "same" for s in SETS),
         ]
 
     lines = [line("The model's accuracy", "Random", "{accuracy:.2f}")]

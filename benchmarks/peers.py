@@ -4,7 +4,11 @@ import torch
 from torch_geometric import explain
 from torch_geometric.utils import k_hop_subgraph
 
-MODES = {"multiclass": "multiclass_classification", "binary": "binary_classification"}
+MODES = {
+    "multiclass": "multiclass_classification",
+    "binary": "binary_classification",
+    "regression": "regression",
+}
 
 
 def pyg_explainer(model, algorithm, level, task="multiclass", kind="model"):

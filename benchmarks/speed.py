@@ -10,6 +10,8 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch import nn
+from torch_geometric.explain import CaptumExplainer
+from torch_geometric.loader import DataLoader
 
 from benchmarks import data, models, peers
 from benchmarks.record import markdown, timed
@@ -169,10 +171,42 @@ def subgraph_x():
     return {"ours": per_example(64, ours.attribute, graphs, 1, repeats=1), "DGL": theirs}
 
 
+class Summed(nn.Module):
+    """One class's logits added up, which lets PyG's CaptumExplainer work on a whole batch."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, edge_index, batch):
+        return self.model(x, edge_index, batch)[:, 1].sum().view(1, 1)
+
+
+def gradients(method, count):
+    """The explainers are made once, and timed from their second call."""
+    model, graphs = models.graph_classifier("BACE", "GCN")[0], data.classification("BACE")[:count]
+    ours = getattr(attr, method)(model)
+    peer = peers.pyg_explainer(Summed(model), CaptumExplainer(method), "graph", "regression")
+
+    def in_batches():
+        for batch in DataLoader(graphs, batch_size=128):
+            peer(batch.x, batch.edge_index, batch=batch.batch)
+
+    return {
+        "ours": per_example(count, ours.attribute, graphs, target=1, repeats=3),
+        "PyG on batches": per_example(count, in_batches, repeats=3),
+    }
+
+
 JOBS = {
     **{("GNNExplainer", "512 molecules", kind): partial(molecules, kind) for kind in models.KINDS},
     ("GNNExplainer", "256 Cora nodes", "GCN"): partial(nodes, "Cora"),
     ("GNNExplainer", "64 PPI nodes", "GCN"): partial(nodes, "PPI"),
+    **{
+        (method, label, "GCN"): partial(gradients, method, count)
+        for method in ("IntegratedGradients", "Saliency")
+        for label, count in (("512 molecules", 512), ("1 molecule", 1))
+    },
     ("LinearTAGE, 617 tasks", "512 molecules", "GIN 5 x 300"): every_task,
     ("PGExplainer.fit", "BACE", "GCN"): pg_explainer_fit,
     ("SubgraphX", "64 molecules", "GCN on DGL"): subgraph_x,

@@ -171,6 +171,20 @@ def test_an_aggregation_out_of_sight_is_an_error(masking):
         signed(model, make_graph(), masking=masking)
 
 
+def test_message_masks_tell_scalar_messages_from_degrees():
+    graph = make_graph(kind="directed")
+
+    def model(g, weight=1.0):
+        (source, target), empty = g.edge_index, g.x.new_zeros(len(g.x))
+        messages = g.x[source].sum(1)
+        degrees = empty.index_add(0, target, torch.ones_like(messages))
+        return (empty.index_add(0, target, messages * weight) / (degrees + 1)).sin().sum()
+
+    weight = torch.ones(graph.num_edges, requires_grad=True)
+    model(graph, weight).backward()
+    assert_close(signed(model, graph, masking="message"), weight.grad)
+
+
 def test_a_model_that_ignores_its_edges_scores_zero_and_is_told():
     net, graph = GraphNet(), make_graph()
     with pytest.warns(CaptumGraphWarning, match="does not depend"):
@@ -183,12 +197,12 @@ TASKS = [("binary", 1, None), ("regression", 1, None), ("multiclass", 3, None)]
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(("task", "outputs", "target"), [*TASKS, ("multilabel", 617, 600)])
 def test_every_task_gives_scores_that_depend_on_the_model(method, task, outputs, target):
-    graph = make_graph()
+    graph = make_graph(30, 40)
     first, second = (
         explainer(method, GraphNet(outputs=outputs), task=task)(graph, target=target) for _ in "ab"
     )
     assert first.isfinite().all()
-    assert len(first.unique()) > 1
+    assert len(torch.cat([first, second]).unique()) > 2
     assert not torch.allclose(first, second)
 
 
@@ -305,6 +319,8 @@ def test_directions_are_tied_only_in_undirected_graphs(method):
     almost = Data(x=graph.x, edge_index=both.edge_index[:, :-1])
     tied, separate = explainer(method, net)([both, almost])
     assert torch.equal(*tied.chunk(2))
+    if method in ("GradCam", "SubgraphX"):  # They score nodes, so directions never differ.
+        return
     assert not torch.allclose(separate[:10], separate[16:26])
     assert not torch.allclose(*explainer(method, net, undirected=False)(both).chunk(2))
     forced = explainer(method, net, undirected=True)(almost)

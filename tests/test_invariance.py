@@ -103,7 +103,7 @@ def snapshot(model, dataset):
 
 
 @pytest.mark.parametrize("masking", ["delete", "message"])
-@pytest.mark.parametrize("fails_at", [None, 1, 4, 9])
+@pytest.mark.parametrize("fails_at", [None, 1, 4, 7])
 @pytest.mark.parametrize("method", METHODS)
 def test_nothing_is_changed(method, fails_at, masking):
     model, dataset = Unruly().train(), make_dataset()

@@ -89,7 +89,7 @@ def test_every_method_scores_alike_in_any_context(method, kind, context, monkeyp
     alone = torch.stack([cropped(graph, index=node) for node in nodes])
     assert_close(cropped(graph, index=nodes, internal_batch_size=3).to_dense(), alone, **CLOSE)
     measure = job.measure_reach
-    monkeypatch.setattr(memory, "measure_reach", lambda *args: (measure(*args)[0], context))
+    monkeypatch.setattr(job, "measure_reach", lambda *args: (measure(*args)[0], context))
     wider = cropped(graph, index=nodes, additional_forward_args=())
     fresh = Data(
         x=graph.x, edge_index=graph.edge_index, node_weight=torch.ones(40)
@@ -228,7 +228,8 @@ def test_links_in_every_method(method):
     for pair, row in zip(links.T, scores):
         assert_close(attribute(graph, links=pair[:, None], **head).to_dense()[0], row, **CLOSE)
         near = (graph.edge_index[:, :, None] - pair).abs().le(2).all(0).any(1)
-        assert torch.equal(row != 0, near)
+        assert not row[~near].any()
+        assert row[near].all() or method == "GradCam"  # Its heat is clipped at 0.
 
 
 def test_ways_to_take_links():
@@ -292,7 +293,7 @@ def test_a_hub_or_a_result_too_large_for_memory(monkeypatch):
     )
     method = GNNExplainer(NodeNet(), task="multiclass", steps=10**9)
     with monkeypatch.context() as patch:
-        patch.setattr(job, "free_memory", lambda device: 2**28)
+        patch.setattr(memory, "free_memory", lambda device: 2**28)
         with pytest.raises(TooLargeError, match=r"neighbourhood of target.*sample"):
             method.attribute(star, index=[5, 0])
     monkeypatch.setattr(memory, "free_memory", lambda device: 2**30)

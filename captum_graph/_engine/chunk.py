@@ -236,14 +236,17 @@ class Chunk:
 
     def gradient(self, values: Tensor, point: Tensor, keep_graph: bool = False) -> Tensor:
         """The gradient of each example's value with respect to its own variables."""
-        gradient = None
+        return self.gradients(values, [point], keep_graph)[0]
+
+    def gradients(
+        self, values: Tensor, points: Sequence[Tensor], keep_graph: bool = False
+    ) -> list[Tensor]:
+        found: Sequence[Tensor | None] = [None] * len(points)
         if values.requires_grad:
-            (gradient,) = torch.autograd.grad(
-                values.sum(), point, retain_graph=keep_graph, allow_unused=True
-            )
-        if gradient is None and point.numel() > 0:
+            found = torch.autograd.grad(values.sum(), points, None, keep_graph, allow_unused=True)
+        if all(each is None for each in found) and any(point.numel() for point in points):
             self._explain_missing_gradient()
-        return torch.zeros_like(point) if gradient is None else gradient
+        return [torch.zeros_like(p) if each is None else each for p, each in zip(points, found)]
 
     def _explain_missing_gradient(self) -> None:
         with torch.no_grad():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from captum_graph._engine.inputs import as_ids
 from captum_graph.errors import InputError
-from captum_graph.graph import Graph
+from captum_graph.graph import Graph, Side
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,18 @@ def read_focus(graph: Graph, index: Any, links: Any) -> Focus:
     if index is not None and links is not None:
         raise InputError("pass index= or links=, not both")
     name, given = ("index", index) if links is None else ("links", links)
-    side = "node" if links is None else "edge"
-    known = graph.schema.types(side)  # type: ignore[arg-type]
+    side: Side = "node" if links is None else "edge"
+    known, node_types = list(graph.schema.types(side)), graph.schema.node_types
     kind = 0
     if isinstance(given, tuple) and len(given) == 2 and _is_type_name(given[0]):
+        # The relation to predict need not be among those that pass messages.
+        if (
+            side == "edge"
+            and isinstance(given[0], tuple)
+            and given[0] not in known
+            and set(given[0][::2]) <= set(node_types)
+        ):
+            known.append(given[0])
         matches = [t for t, full in enumerate(known) if given[0] in (full, _relation(full))]
         if len(matches) != 1:
             raise InputError(f"{name} must name one of the {side} types {known}, not {given[0]!r}")
@@ -52,7 +60,7 @@ def read_focus(graph: Graph, index: Any, links: Any) -> Focus:
         raise InputError(f"index must be an int or a 1-D sequence, not shape {tuple(ids.shape)}")
     if links is not None and (ids.dim() not in (1, 2) or len(ids) != 2):
         raise InputError(f"links must have shape [2, T], not {list(ids.shape)}")
-    types = (kind,) if links is None else graph.schema.end_types[kind]
+    types = (kind,) if links is None else tuple(map(node_types.index, known[kind][::2]))
     rows = ids.reshape(len(types), ids.numel() // len(types))
     for row, t in zip(rows, types):
         outside = row[(row < 0) | (row >= graph.node_counts[t])]

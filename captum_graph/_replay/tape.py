@@ -97,11 +97,14 @@ class Tape:
         return Tape(self.input, done[self.output])
 
     @torch.no_grad()
-    def trace(self, point: Tensor) -> dict[Step, Any]:
-        """The result of every step."""
+    def trace(
+        self, point: Tensor, given: Callable[[Step], Any] = lambda step: None
+    ) -> dict[Step, Any]:
+        """The result of every step, except where another is ``given``."""
         values = {self.input: point}
         for step in self.steps:
-            values[step] = _run(step, values)
+            value = given(step)
+            values[step] = _run(step, values) if value is None else value
         return values
 
     def __call__(self, point: Tensor) -> Tensor:

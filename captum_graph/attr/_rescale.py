@@ -1,9 +1,11 @@
 """DeepLIFT's multipliers, passed back through a recorded model.
 
-Each step passes back its gradient at the midpoint of input and baseline. That is exact for sums
-and for products of two factors. For a nonlinear step, whatever this misses of the change is then
-shared among the entries that act together, in proportion to their own squared change. For one
-entry at a time, that is the rescale rule.
+A nonlinear step passes back its gradient at the midpoint of input and baseline. Whatever that
+misses of its change is shared among the entries that act together, in proportion to their own
+squared change. For one entry at a time, this is the rescale rule.
+
+Sums and products between nonlinear steps form polynomials. Their gradient is averaged exactly over
+the straight path, so the scores do not depend on the order in which a library multiplies.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,11 +23,11 @@ from captum_graph.attr._attention import attention
 from captum_graph.errors import UnsupportedModelError
 from captum_graph.masking.provenance import JOINS, MOVES
 
-_AT_MOST_BILINEAR = (MOVES | JOINS) | set(
-    """__rsub__ __setitem__ _spread add addmm bmm clone contiguous copy cumsum double float
-    getitem index_add index_copy index_put linear matmul mean mm mul mv neg pad scatter
-    scatter_add square sub sum to type unflatten weighted_sum""".split()
+_SUMS = (MOVES | JOINS) | frozenset(
+    """__rsub__ __setitem__ _spread add clone contiguous copy cumsum double float getitem index_add
+    index_copy index_put mean neg pad scatter scatter_add sub sum to type unflatten""".split()
 )
+_PRODUCTS = frozenset("addmm bmm einsum linear matmul mm mul mv square weighted_sum".split())
 _ENTRY_BY_ENTRY = frozenset(
     """__rdiv__ abs celu clamp clamp_max clamp_min clip cos div elu erf exp expm1 gelu
     hardsigmoid hardswish hardtanh leaky_relu lerp log log1p log_sigmoid masked_fill
@@ -32,26 +35,94 @@ _ENTRY_BY_ENTRY = frozenset(
     silu sin softplus softsign sqrt tanh true_divide where""".split()
 )
 _ALONG_A_DIMENSION = frozenset(
-    ["amax", "amin", "log_softmax", "logsumexp", "max", "min", "softmax"]
+    "amax amin log_softmax logsumexp max min prod softmax std var".split()
 )
-_ROW_BY_ROW = frozenset(["gru_cell", "layer_norm", "linalg_vector_norm", "norm", "normalize"])
+_ROW_BY_ROW = frozenset(
+    "cosine_similarity gru_cell layer_norm linalg_vector_norm norm normalize".split()
+)
 
 
 def multipliers(tape: Tape, point: Tensor, baseline: Tensor) -> Tensor:
     """How much of the summed output's change each unit of change in the input brings."""
+    tape = tape.rewritten(_prepare)
     here, there = tape.trace(point), tape.trace(baseline)
-    found: dict[Step, Any] = {tape.output: torch.ones_like(here[tape.output])}
+    positions, weights = np.polynomial.legendre.leggauss(min((_degree(tape) + 1) // 2, 32))
+    paths = [_on_path(tape, here, there, (1 + position) / 2) for position in positions]
+    # One multiplier per point of the path, which a nonlinear step averages.
+    found: list[dict[Step, Any]] = [
+        {tape.output: torch.ones_like(here[tape.output])} for _ in paths
+    ]
+
+    def average(step: Step) -> Any:
+        parts = [each.pop(step) for each in found]
+        if isinstance(parts[0], dict):
+            return {
+                key: sum(w / 2 * part[key] for w, part in zip(weights, parts)) for key in parts[0]
+            }
+        return sum(float(weight) / 2 * part for weight, part in zip(weights, parts))
+
     for step in reversed(tape.steps):
-        if step not in found or step.name == "detach":
+        if step not in found[0]:
             continue
-        multiplier = found.pop(step)
         if step.name == "getitem":
-            found.setdefault(step.args[0], {})[step.args[1]] = multiplier
+            for each in found:
+                each.setdefault(step.args[0], {})[step.args[1]] = each.pop(step)
             continue
-        pass_back = _pass_back_in_turn if step.func is attention else _pass_back
-        for source, share in pass_back(step, multiplier, here, there):
-            found[source] = found[source] + share if source in found else share
-    return found.get(tape.input, torch.zeros_like(here[tape.input]))
+        if _is_polynomial(step):
+            shares = [_pass_back(step, each.pop(step), at, at) for each, at in zip(found, paths)]
+        else:
+            pass_back = _pass_back_in_turn if step.func is attention else _pass_back
+            shares = [pass_back(step, average(step), here, there)] * len(paths)
+        for each, own in zip(found, shares):
+            for source, share in own:
+                each[source] = each[source] + share if source in each else share
+    return average(tape.input) if tape.input in found[0] else torch.zeros_like(point)
+
+
+def _prepare(step: Step) -> Step:
+    """A detached tensor still changes, and a quotient is a product with a reciprocal."""
+    if step.name == "detach":
+        return step.args[0]
+    divisor = step.args[-1]
+    if step.name != "div" or step.kwargs or len(step.args) != 2:
+        return step
+    if not isinstance(divisor, Step):
+        return replace(step, func=torch.mul, args=(step.args[0], 1 / divisor))
+    inverse = replace(divisor, func=torch.reciprocal, args=(divisor,), kwargs={})
+    return replace(step, func=torch.mul, args=(inverse, step.args[0]))
+
+
+def _is_polynomial(step: Step) -> bool:
+    name, args, kwargs = step.name, step.args, step.kwargs
+    reduce = kwargs.get("reduce", args[4] if name == "scatter_reduce" and len(args) > 4 else None)
+    if reduce is not None:
+        return reduce in ("sum", "mean", "add")
+    return name in _SUMS | _PRODUCTS or (name == "batch_norm" and not kwargs.get("training"))
+
+
+def _degree(tape: Tape) -> int:
+    degrees = {tape.input: 1}
+    for step in tape.steps:
+        combine = sum if step.name in _PRODUCTS else max
+        own = [degrees[source] for source in step.sources()] * (2 if step.name == "square" else 1)
+        degrees[step] = combine(own) if own and _is_polynomial(step) else 1  # type: ignore[operator]
+    return max(degrees.values())
+
+
+def _on_path(tape: Tape, here: dict, there: dict, position: float) -> dict:
+    """Every step's value, when the input and all nonlinear results move in a straight line."""
+
+    def between(step: Step) -> Any:
+        def blend(end: Tensor, start: Tensor) -> Tensor:
+            return start.lerp(end, position).nan_to_num() if end.is_floating_point() else end
+
+        if isinstance(here[step], Tensor):
+            return blend(here[step], there[step])
+        return tuple(map(blend, here[step], there[step]))
+
+    return tape.trace(
+        between(tape.input), lambda step: None if _is_polynomial(step) else between(step)
+    )
 
 
 def _pass_back_in_turn(
@@ -119,18 +190,12 @@ def _change(value: Tensor, baseline: Tensor) -> Tensor:
 
 
 def _grouping(step: Step) -> tuple[Callable, Callable] | None:
-    """How to add values up by group, and spread them back; ``None`` if the midpoint is exact.
+    """How to add values up by group, and spread them back; ``None`` for a polynomial.
 
     Both take the argument that the values are shaped like, or ``None`` for the result.
     """
     name, args, kwargs = step.name, step.args, step.kwargs
-    reduce = kwargs.get("reduce", args[4] if name == "scatter_reduce" and len(args) > 4 else None)
-    if (
-        (name in _AT_MOST_BILINEAR and reduce is None)
-        or reduce in ("sum", "mean", "add")
-        or (name == "batch_norm" and not kwargs.get("training"))
-        or (name == "einsum" and len(step.sources()) <= 2)
-    ):
+    if _is_polynomial(step):
         return None
     if name in _ENTRY_BY_ENTRY:
         return (lambda values, _: values), (lambda values, _: values)

@@ -61,7 +61,8 @@ class GradCam(PlainAttribution):
         counts = group[examples.node_source >= 0].bincount(minlength=chunk.size * types)
         scores = []
         for goal in chunk.goals(outputs):
-            slopes = [(t.node_type, chunk.gradient(goal(outputs), tapped[t], True)) for t in taps]
+            found = chunk.gradients(goal(outputs), [tapped[tap] for tap in taps], keep_graph=True)
+            slopes = [(tap.node_type, slope) for tap, slope in zip(taps, found)]
             alpha = features.new_zeros(len(counts), features.shape[1])
             alpha = (
                 alpha.index_add(0, group, stack_types(graph, slopes)) / counts.clamp(min=1)[:, None]

@@ -154,7 +154,7 @@ class PGExplainer(LearnedAttribution):
         return self._attribute_views(score, request, target, wrt)
 
 
-def _logits(network: EdgeNetwork, view: View, hidden: Tensor, target: Tensor) -> Tensor:
+def _logits(network: Any, view: View, hidden: Tensor, target: Tensor) -> Tensor:
     direction = nn.functional.one_hot(target, len(network.output_scale))
     # The prior is all that a far edge has, so it learns faster than a weight would.
     return 10 * network.prior + network.along(view, hidden, direction)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from captum_graph.masking import normalisers, reductions, sparse
 from captum_graph.masking.primitives import along
-from captum_graph.masking.provenance import FOLLOWED, MOVES
+from captum_graph.masking.provenance import FOLLOWED, LOOKUPS, MOVES
 from captum_graph.masking.state import Kind, MaskState
 
 _RULES: dict[str, Callable[..., Any]] = {
@@ -128,6 +128,14 @@ class EdgeMasks(MaskState, TorchFunctionMode):
 
     def _observe(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
         name = func.__name__
+        if self.scales is not None and isinstance(result, Tensor) and result.is_floating_point():
+            gathers = name in LOOKUPS and args[-1] in self.provenance
+            if gathers or (
+                not name.startswith("new_")
+                and not name.endswith("_like")
+                and any(id(value) in self.gathered for value in args)
+            ):
+                self.gathered[id(result)] = result
         if name in FOLLOWED:
             self.provenance.follow(func, args, kwargs, result)
         if name in normalisers.CARRIERS:

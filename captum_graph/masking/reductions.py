@@ -93,7 +93,7 @@ def _is_message(state: MaskState, source: Tensor, dim: int) -> bool:
     """Tell hand-written messages from degrees and the parts of a softmax."""
     return (
         source.is_floating_point()
-        and source.numel() > source.shape[dim]
+        and (source.numel() > source.shape[dim] or id(source) in state.gathered)
         and not state.noted(source, Kind.EXPONENTIAL, Kind.DETACHED)
     )
 

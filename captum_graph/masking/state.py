@@ -61,6 +61,8 @@ class MaskState:
         self.thread = threading.get_ident()
         self.layer_depth = 0
         """Above 0 inside a library's message passing, whose backend scales the messages."""
+        self.gathered: dict[int, Tensor] = {}
+        """Under message masks, the per-edge tensors that derive from the features of nodes."""
         self._notes: dict[int, Note] = {}
 
     @contextmanager
