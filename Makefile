@@ -24,9 +24,10 @@ benchmark: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # DGL 2.x has no wheel that imports, so it comes from conda-forge, with the torch it was built for.
+# It needs a torchdata that still has datapipes.
 $(DGL2)/installed: pyproject.toml
 	micromamba create -y -q -p ./$(DGL2) -c conda-forge python=3.11 dgl=2.3.0 "pytorch=2.3.1=cpu*" pip
-	$(DGL2)/bin/python -m pip install --quiet -e ".[pyg,chem]" dgllife hypothesis pytest pytest-xdist
+	$(DGL2)/bin/python -m pip install --quiet -e ".[pyg,chem]" "torchdata==0.7.1" dgllife hypothesis pytest pytest-xdist
 	touch $@
 
 test-dgl2: $(DGL2)/installed

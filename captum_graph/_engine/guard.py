@@ -14,6 +14,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from captum_graph.masking.indexing import visible_indexing
+
 # Modules and the global generator are shared, so two threads take turns.
 _TURN = threading.RLock()
 
@@ -105,6 +107,7 @@ def guarded(gradients: bool) -> Iterator[Guard]:
         stack.enter_context(torch.random.fork_rng(devices))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(gradients))
+        stack.enter_context(visible_indexing())
         stack.callback(guard._restore)
         stack.enter_context(register_module_forward_pre_hook(guard._before_forward))
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):

@@ -77,5 +77,5 @@ def _check_complete(chunk: Chunk, scores: Tensor, end: Tensor, start: Tensor) ->
     if not gap.abs().max() <= 1e-2 * torch.maximum(end.abs(), start.abs()).max():
         raise UnsupportedModelError(
             f"DeepLift's scores miss the target's change by {float(gap.abs().max()):.2g}: the "
-            "model has attention of an unusual form, or passes through infinity. Use IntegratedGradients"
+            "model has attention of an unusual form, or meets infinity. Use IntegratedGradients"
         )
