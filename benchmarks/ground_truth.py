@@ -21,7 +21,15 @@ NODES = {
     "Tree-Grid": range(511, 800),
 }
 SETS = (*NODES, "BA-2motifs", "Mutagenicity", "Benzene")
-METHODS = ("Saliency", "IntegratedGradients", "GNNExplainer", "PGExplainer", "TAGE", "LinearTAGE")
+METHODS = (
+    "Saliency",
+    "Occlusion",
+    "IntegratedGradients",
+    "GNNExplainer",
+    "PGExplainer",
+    "TAGE",
+    "LinearTAGE",
+)
 VARIANTS = {
     "Random": ("Saliency", {}),
     **{
@@ -29,7 +37,7 @@ VARIANTS = {
         for m in METHODS
         for masking in ("delete", "message")
     },
-    "PGExplainer, sparse": ("PGExplainer", {"size": 0.02, "entropy": -0.005}),
+    "Occlusion, absolute": ("Occlusion", {}),
     "TAGE, JSE": ("TAGE", {"objective": "jse"}),
 }
 PUBLISHED = {
@@ -118,6 +126,8 @@ def measure(name, variant):
     if variant == "Random":
         for each in [scores.values()] if where else scores:
             each.uniform_(generator=torch.default_generator)
+    if variant == "Occlusion, absolute":
+        scores = scores.abs() if where else [each.abs() for each in scores]
     agreement = ground_truth(scores, truth)
     return {
         "pooled": agreement.pooled_auc,

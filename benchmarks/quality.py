@@ -100,9 +100,13 @@ def report(rows):
     for (dataset, kind, seed, method), row in rows.items():
         cells[method].append({"set": dataset, "kind": kind, "seed": seed, **row})
 
-    def average(method, value, datasets, **where):
-        own = [c for c in cells[method] if c["set"] in datasets and where.items() <= c.items()]
-        return mean(c[value] for c in own) if own else float("nan")
+    def average(method, value, datasets):
+        own = [c[value] for c in cells[method] if c["set"] in datasets]
+        return mean(own) if own else None
+
+    def cell(method, datasets):
+        plus, minus = (average(method, value, datasets) for value in ("plus", "minus"))
+        return "not run" if plus is None else f"{plus:.3f} / {minus:.3f}"
 
     def beats_random(method, datasets):
         own = [c for c in cells[method] if c["set"] in datasets]
@@ -114,13 +118,10 @@ def report(rows):
         lines = [
             [
                 method,
-                *(
-                    f"{average(method, 'plus', group):.3f} / {average(method, 'minus', group):.3f}"
-                    for group in groups.values()
-                ),
+                *(cell(method, group) for group in groups.values()),
                 "" if method == "Random" else beats_random(method, datasets),
             ]
-            for method in sorted(methods, key=lambda m: -average(m, "plus", datasets))
+            for method in sorted(methods, key=lambda m: -average(m, "plus", datasets if datasets is GRAPH_SETS else ["Cora"]))
         ]
         return markdown(["Fidelity+ / fidelity-", *groups, "Models above random"], lines)
 

@@ -119,6 +119,19 @@ def test_a_saved_explainer_moves_between_backends(method, tmp_path):
     assert_close(loaded.attribute(to_dgl(graph), **call), fitted.attribute(graph, **call), **CLOSE)
 
 
+def test_ways_to_take_links():
+    twin, graph = Twin(NodeNet()), to_dgl(make_graph())
+    first, *others = (
+        dense(Saliency(model).attribute(graph, links=[[0], [4]]))
+        for model in (
+            lambda g, pairs: twin(g, g.ndata["feat"])[pairs].prod(0),
+            lambda g, h, pairs: twin(g, h)[pairs].prod(0),
+            lambda g, h, pairs=None: twin(g, h)[pairs].prod(0),
+        )
+    )
+    assert_close(others, [first, first])
+
+
 def test_batches_loaders_blocks_and_bare_features():
     net, graphs = NodeNet("SAGE"), [make_graph(seed=seed) for seed in range(3)]
     twin, twins = Twin(net), list(map(to_dgl, graphs))

@@ -65,16 +65,15 @@ def bind(
     required = [p.name for p in named if p.default is p.empty]
     names = required + [p.name for p in named if p.name not in required]
     getters: dict[str, Getter | None] = {}
-    if links and len(named) > 1:
-        positional = [p.name for p in named if p.kind in _POSITIONAL]
-        last = [name for name in positional if name in required][1:] or positional
-        if _LINKS in names:
-            getters[_LINKS] = None
-        else:
-            # The last required parameter, unless the graph fills it, or else the very last.
-            filled = last[-1] in backend.bind(schema, names, len(required))
-            if not filled or positional[-1] not in required:
-                getters[positional[-1] if filled else last[-1]] = None
+    if links and _LINKS in names:
+        getters[_LINKS] = None
+    elif links:
+        # The last parameter that must be given and that the graph cannot fill, or the very last.
+        positional = [p.name for p in named if p.kind in _POSITIONAL][1:]
+        filled = backend.bind(schema, names, len(required))
+        unfilled = [name for name in positional if name in required and name not in filled]
+        by_name = backend.bind(schema, names, 1)
+        getters |= {name: None for name in (unfilled or positional)[-1:] if name not in by_name}
     names = [name for name in names if name not in getters]
     getters |= backend.bind(schema, names, sum(name in required for name in names))
     unbound = [p.name for p in named if p.name not in getters]

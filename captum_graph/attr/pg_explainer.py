@@ -21,6 +21,9 @@ from captum_graph.attr._learned import ExplainerLevel, LearnedAttribution
 from captum_graph.attr._masks import concrete, mask_entropy, prediction_loss
 from captum_graph.errors import InputError
 
+_PENALTIES = {True: (0.0, -0.05), False: (0.02, -0.005)}
+"""Size and entropy, by whether graphs are explained. Of a target's many edges, few matter."""
+
 
 class PGExplainer(LearnedAttribution):
     """A network, trained for one model, that tells from node embeddings which edges to keep.
@@ -34,7 +37,7 @@ class PGExplainer(LearnedAttribution):
             message-passing layers, side by side.
         steps: Adam steps, each on ``batch_size`` examples, at the rate ``lr``.
         width: Of the network.
-        size: The penalty on the sum of the mask.
+        size: The penalty on the sum of the mask: by default 0 for graphs, and else 0.02.
         entropy: The penalty on the sum of its entropy. The paper's is positive, which makes the
             mask 0 or 1; the default is negative, which keeps it graded, so that edges rank.
 
@@ -54,13 +57,15 @@ class PGExplainer(LearnedAttribution):
         batch_size: int = 32,
         lr: float = 3e-3,
         width: int = 64,
-        size: float = 0.0,
-        entropy: float = -0.05,
+        size: float | None = None,
+        entropy: float | None = None,
         seed: int = 0,
         probabilities: bool = False,
         masking: Masking = "delete",
         undirected: bool | None = None,
     ) -> None:
+        size = _PENALTIES[level == "graph"][0] if size is None else size
+        entropy = _PENALTIES[level == "graph"][1] if entropy is None else entropy
         super().__init__(model, layer, self._keywords(locals()))
         self.task.required("PGExplainer")
 

@@ -29,16 +29,16 @@ class TAGE(TaskAgnosticAttribution):
     """One explainer, trained with no head and no label, for every task on an encoder.
 
     Training draws random directions in the embedding, and teaches a network to keep the edges
-    that matter along each. To explain a head, the direction is that head's gradient. Scores run
-    from 0 to 1. docs/methods.md lists how the default objective departs from the paper's.
+    that matter along each. To explain a head, the direction is that head's gradient. Scores are
+    signed. docs/methods.md lists how the default objective departs from the paper's.
 
     Args:
         encoder: Returns what heads consume: a row per graph, per node, or a dict by node type.
         level: What is explained: ``"graph"``, ``"node"`` or ``"link"``.
-        layer: The module whose output is the node embeddings. The default is the last
-            message-passing layer, or the encoder's own output at node and link level.
+        layer: The module whose output is the node embeddings. The default is the last four
+            message-passing layers. At node and link level the encoder's output is read too.
         objective: ``"linear"``, or the paper's ``"jse"`` or ``"infonce"``, which bring the
-            paper's network and conditions with them.
+            paper's network, conditions and last layer with them, and scores from 0 to 1.
         steps: Adam steps, each on ``batch_size`` examples, at the rate ``lr``.
         width: Of the network.
         size: The paper's penalty on the mask's mean. ``entropy`` is that on its entropy.
@@ -120,10 +120,9 @@ class TAGE(TaskAgnosticAttribution):
             )
             information = {"jse": jse_loss, "infonce": infonce_loss}[settings["objective"]]
             joined = torch.cat(logits)
-            penalty = settings["size"] * joined.sigmoid() + settings["entropy"] * mask_entropy(
-                joined
-            )
-            return information(whole, kept) + penalty.mean()
+            size, entropy = joined.sigmoid().mean(), mask_entropy(joined).mean()
+            penalty = settings["size"] * size + settings["entropy"] * entropy
+            return information(whole, kept) + penalty
 
         if self._linear:
             network.calibrate(course.sample)
