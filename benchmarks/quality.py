@@ -121,7 +121,10 @@ def report(rows):
                 *(cell(method, group) for group in groups.values()),
                 "" if method == "Random" else beats_random(method, datasets),
             ]
-            for method in sorted(methods, key=lambda m: -average(m, "plus", datasets if datasets is GRAPH_SETS else ["Cora"]))
+            for method in sorted(
+                methods,
+                key=lambda m: -average(m, "plus", datasets if datasets is GRAPH_SETS else ["Cora"]),
+            )
         ]
         return markdown(["Fidelity+ / fidelity-", *groups, "Models above random"], lines)
 
