@@ -105,7 +105,7 @@ def _degree(tape: Tape) -> int:
     for step in tape.steps:
         combine = sum if step.name in _PRODUCTS else max
         own = [degrees[source] for source in step.sources()] * (2 if step.name == "square" else 1)
-        degrees[step] = combine(own) if own and _is_polynomial(step) else 1  # type: ignore[operator]
+        degrees[step] = combine(own) if own and _is_polynomial(step) else 1
     return max(degrees.values())
 
 
