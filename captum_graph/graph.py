@@ -6,7 +6,7 @@ type, and their *flat* ids run through the types in that order.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -14,6 +14,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+from captum_graph._ragged import starts_of
 
 EdgeType = tuple[str, str, str]
 Fields = dict[str, Tensor]
@@ -144,6 +146,12 @@ class Graph:
             return values
         return dict(zip(self.schema.edge_types, values.split(list(self.edge_counts))))
 
+    def edge_parts(self, values: Any) -> list[Tensor]:
+        """Values in the user's form, as one tensor per edge type in flat order."""
+        if isinstance(values, Mapping):
+            return [values[edge_type] for edge_type in self.schema.edge_types]
+        return [values]
+
     def by_type(self, side: Side, ids: Tensor) -> list[Tensor]:
         """Split flat ids, which come in order of type, into ids within each type."""
         offsets = self.offsets(side)
@@ -207,14 +215,14 @@ def union(graphs: Sequence[Graph]) -> Graph:
     schema, device = graphs[0].schema, graphs[0].device
     node_counts = torch.tensor([graph.node_counts for graph in graphs], device=device)
     edge_counts = torch.tensor([graph.edge_counts for graph in graphs], device=device)
-    starts = node_counts.cumsum(0) - node_counts
+    starts = starts_of(node_counts)
     edge_indices = tuple(
         torch.cat([graph.edge_indices[t] for graph in graphs], dim=1)
         + starts[:, list(ends)].repeat_interleave(edge_counts[:, t], dim=0).T
         for t, ends in enumerate(schema.end_types)
     )
     sizes = torch.tensor([graph.num_graphs for graph in graphs], device=device)
-    batch = torch.cat([(sizes.cumsum(0) - sizes).repeat_interleave(n) for n in node_counts.T])
+    batch = torch.cat([starts_of(sizes).repeat_interleave(n) for n in node_counts.T])
     if any(graph.batch is not None for graph in graphs):
         inner = [graph.node_graph.split(list(graph.node_counts)) for graph in graphs]
         batch += torch.cat([part for of_type in zip(*inner) for part in of_type])

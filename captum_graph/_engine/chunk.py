@@ -67,6 +67,13 @@ class Chunk:
             known = self.examples.known_outputs
             return self.job.runner.outputs(self.examples) if known is None else known
 
+    @cached_property
+    def dimmed_outputs(self) -> Tensor:
+        """``[2, examples, columns]``: the outputs with every variable at 0, and at half."""
+        with torch.no_grad():
+            model = self.model(sanitise=True)
+            return torch.stack([model(self.inputs * level) for level in (0.0, 0.5)])
+
     @property
     def task(self) -> Task:
         assert self._targets is not None

@@ -13,7 +13,7 @@ from torch import Tensor
 from captum_graph._engine.job import Job
 from captum_graph._engine.memory import check_fits
 from captum_graph._engine.variables import Piece, Variables, Wrt, side_of
-from captum_graph._ragged import rank_within
+from captum_graph._ragged import rank_within, starts_of
 from captum_graph.errors import InputError
 from captum_graph.graph import join
 
@@ -149,7 +149,7 @@ def read_rows(given: Any, name: str, variables: Variables, piece: Piece, start: 
         owner = examples.owner(side).split(list(examples.graph.counts(side)))[piece.type]
         counts = owner.bincount(minlength=examples.size)
         values = torch.cat([fitted(given[start + i], n) for i, n in enumerate(counts.tolist())])
-        order = (counts.cumsum(0) - counts)[owner] + rank_within(owner, examples.size)
+        order = starts_of(counts)[owner] + rank_within(owner, examples.size)
         return values[order[piece.rows]]
     count, positions = job.sample.counts(side)[piece.type], _positions(variables, piece)
     per_target = torch.as_tensor(of_type(given)).dim() > 1 + len(piece.shape)

@@ -35,10 +35,7 @@ def prediction_loss(chunk: Chunk, goal: Goal) -> Callable[[Tensor], Tensor]:
     original = goal(chunk.outputs)
     if goal.is_regression:
         # In units of what masking can change, so that the penalties suit any scale of output.
-        with torch.no_grad():
-            model = chunk.model(sanitise=True)
-            changes = [goal(model(chunk.inputs * level)) - original for level in (0.0, 0.5)]
-        scale = torch.stack(changes).abs().amax(0)
+        scale = (goal(chunk.dimmed_outputs) - original).abs().amax(0)
         scale = torch.where(scale > 0, scale, 1.0)
         return lambda outputs: ((goal(outputs) - original) / scale).square()
     # A very sure model is softened, or every edge would look dispensable.

@@ -11,6 +11,7 @@ from typing_extensions import Unpack
 
 from captum_graph._engine.noise import Noise
 from captum_graph._engine.tasks import Task, TaskName, check_positive
+from captum_graph._ragged import starts_of
 from captum_graph.metrics._trials import Budget, Setting, Trial, check_share, measure
 
 
@@ -163,8 +164,7 @@ def node_removal_fidelity(
     def removal(trial: Trial) -> Tensor:
         examples, ranking = trial.chunk.examples, trial.ranking
         order = (ranking.owner * len(ranking.rank) + ranking.rank).argsort()
-        sizes = examples.unit_sizes[order]
-        before = sizes.cumsum(0) - sizes
+        before = starts_of(examples.unit_sizes[order])
         before = before - before[torch.searchsorted(ranking.owner[order], ranking.owner[order])]
         selected = order[(before < k) & ranking.candidates[order]]
         ends = examples.graph.ends[:, examples.unit_edge]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -51,9 +50,7 @@ def subgraph(
 def _select(
     graph: Graph, scores: Any, budget: Budget, threshold: float | None, undirected: bool | None
 ) -> Tensor:
-    parts = (
-        [scores[t] for t in graph.schema.edge_types] if isinstance(scores, Mapping) else [scores]
-    )
+    parts = graph.edge_parts(scores)
     if [tuple(part.shape) for part in parts] != [(count,) for count in graph.edge_counts]:
         shapes = [list(part.shape) for part in parts]
         raise InputError(f"scores have shape {shapes}, but there are {graph.edge_counts} edges")

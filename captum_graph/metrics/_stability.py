@@ -76,15 +76,8 @@ def _survivors(graph: Graph, rate: float, seed: int, undirected: bool | None) ->
 
 
 def _correlation(graph: Graph, kept: Tensor, before: Any, after: Any) -> Tensor:
-    def table(scores: Any) -> Tensor:
-        parts = (
-            [scores[t] for t in graph.schema.edge_types]
-            if isinstance(scores, Mapping)
-            else [scores]
-        )
-        return torch.cat(parts, dim=-1)
-
-    old, new = table(before).index_select(-1, kept.nonzero().squeeze(1)), table(after)
+    old, new = (torch.cat(graph.edge_parts(scores), dim=-1) for scores in (before, after))
+    old = old.index_select(-1, kept.nonzero().squeeze(1))
     if old.is_sparse:  # A row per target, over the edges in its reach before or after.
         both = (old + 0 * new).coalesce()
         owner, size = both.indices()[0], len(old)
