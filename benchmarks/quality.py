@@ -1,6 +1,7 @@
-"""Fidelity at 10% of edges, on 200 held-out examples per model, with every method's defaults."""
+"""Fidelity at 10% of edges, on held-out examples, with every method's defaults."""
 
 from collections import defaultdict
+from itertools import product
 from statistics import mean
 
 import torch
@@ -11,6 +12,9 @@ from captum_graph import attr
 from captum_graph.metrics import fidelity
 
 EXAMPLES = 200
+PPI_EXAMPLES = 24
+"""Per model. A PPI node has thousands of edges in reach, and the 12 models still give 288."""
+
 GRAPH_SETS, NODE_SETS = ("Mutagenicity", "BACE", "BBBP"), ("Cora", "PPI")
 PEERS = ("PyG GNNExplainer", "PyG PGExplainer")
 METHODS = ("Random", *PEERS, *attr.__all__)
@@ -80,19 +84,16 @@ def on_nodes(dataset, kind, seed, method):
     task = "multiclass" if dataset == "Cora" else "binary"
     torch.manual_seed(seed)
     nodes = torch.randperm(graph.num_nodes)
-    nodes = (nodes[graph.test_mask[nodes]] if dataset == "Cora" else nodes)[:EXAMPLES]
+    nodes = nodes[graph.test_mask[nodes]][:EXAMPLES] if dataset == "Cora" else nodes[:PPI_EXAMPLES]
     scores, seconds = timed(node_scores, method, model, task, training, graph, nodes, seed)
     return summary(fidelity(model, graph, scores, task=task, index=nodes), seconds)
 
 
 def run(record):
-    for datasets, seeds, measure in ((GRAPH_SETS, 3, on_graphs), (NODE_SETS, 1, on_nodes)):
-        for seed in range(seeds):
-            for dataset in datasets:
-                for kind in models.KINDS[: 1 if dataset == "PPI" else None]:
-                    for method in METHODS:
-                        key = (dataset, kind, seed, method)
-                        record.measure(key, measure, *key)
+    for datasets, measure in ((GRAPH_SETS, on_graphs), (NODE_SETS, on_nodes)):
+        for seed, dataset, kind, method in product(range(3), datasets, models.KINDS, METHODS):
+            key = (dataset, kind, seed, method)
+            record.measure(key, measure, *key)
 
 
 def report(rows):
