@@ -38,6 +38,7 @@ VARIANTS = {
         for masking in ("delete", "message")
     },
     "Occlusion, absolute": ("Occlusion", {}),
+    "TAGE, signed": ("TAGE", {"opposing": -1}),
     "TAGE, JSE": ("TAGE", {"objective": "jse"}),
 }
 PUBLISHED = {

@@ -69,6 +69,21 @@ def test_one_fit_finds_the_edges_behind_every_dimension(method):
             assert not own.any() or scores[own].min() > scores[~own].max()
 
 
+def test_tage_ranks_opposing_edges_between_supporters_and_bystanders():
+    graphs, condition = coloured(128), [1, -1, 0]
+    default, signed = (
+        TAGE(Bonds(), steps=200, width=32, **options)
+        .fit(graphs)
+        .attribute(graphs, condition=condition)
+        for options in ({}, {"opposing": -1})
+    )
+    default, signed = torch.cat(default), torch.cat(signed)
+    supports, opposes, _ = torch.cat([g.x[g.edge_index].prod(0) for g in graphs]).T.bool()
+    assert signed[opposes].max() < 0 < default[opposes].min()
+    assert default[opposes].max() < default[supports].min()
+    assert default[opposes].median() > default[~supports & ~opposes].median()
+
+
 def test_the_papers_losses():
     whole, kept = torch.randn(5, 3), torch.randn(5, 3)
     pairs = [(i, j) for i in range(5) for j in range(5) if i != j]

@@ -30,8 +30,14 @@ def concrete(logits: Tensor, temperature: float) -> Tensor:
     return torch.sigmoid((logits + random_like(logits).logit()) / temperature)
 
 
-def prediction_loss(chunk: Chunk, goal: Goal) -> Callable[[Tensor], Tensor]:
-    """Per example, how far outputs under a mask are from supporting the target."""
+def prediction_loss(
+    chunk: Chunk, goal: Goal, two_sided: bool = False
+) -> Callable[[Tensor], Tensor]:
+    """Per example, how far outputs under a mask are from supporting the target.
+
+    ``two_sided`` also counts it against a mask if the model gets far surer of its prediction: that
+    subgraph works by another pattern than the graph does.
+    """
     original = goal(chunk.outputs)
     if goal.is_regression:
         # In units of what masking can change, so that the penalties suit any scale of output.
@@ -40,4 +46,11 @@ def prediction_loss(chunk: Chunk, goal: Goal) -> Callable[[Tensor], Tensor]:
         return lambda outputs: ((goal(outputs) - original) / scale).square()
     # A very sure model is softened, or every edge would look dispensable.
     excess = (original - _SURE).clamp(min=0)
-    return lambda outputs: F.softplus(excess - goal(outputs))
+    if not two_sided:
+        return lambda outputs: F.softplus(excess - goal(outputs))
+
+    def loss(outputs: Tensor) -> Tensor:
+        value = goal(outputs)
+        return F.softplus(excess - value) + (original > 0) * F.softplus(value - original - _SURE)
+
+    return loss

@@ -120,11 +120,11 @@ class PGExplainer(LearnedAttribution):
                     )
                 logits = _logits(network, view, network(view), target)
                 outputs = chunk.model(calls=course.visits)(concrete(logits, 1.0))
-                penalty = self.settings["size"] * logits.sigmoid()
+                # At full weight from the start, it would empty the mask before anything is learned.
+                penalty = self.settings["size"] * min(1, 2 * progress) * logits.sigmoid()
                 penalty = penalty + self.settings["entropy"] * mask_entropy(logits)
-                losses.append(
-                    prediction_loss(chunk, Goal(self.task, target))(outputs).sum() + penalty.sum()
-                )
+                error = prediction_loss(chunk, Goal(self.task, target), self.level != "graph")
+                losses.append(error(outputs).sum() + penalty.sum())
             return torch.stack(losses).sum() / sum(view.chunk.size for view in batch)
 
         network.calibrate(course.sample)

@@ -29,8 +29,8 @@ class TAGE(TaskAgnosticAttribution):
     """One explainer, trained with no head and no label, for every task on an encoder.
 
     Training draws random directions in the embedding, and teaches a network to keep the edges
-    that matter along each. To explain a head, the direction is that head's gradient. Scores are
-    signed. docs/methods.md lists how the default objective departs from the paper's.
+    that matter along each. To explain a head, the direction is that head's gradient. Scores run
+    from 0 up. docs/methods.md lists how the default objective departs from the paper's.
 
     Args:
         encoder: Returns what heads consume: a row per graph, per node, or a dict by node type.
@@ -39,6 +39,9 @@ class TAGE(TaskAgnosticAttribution):
             message-passing layers. At node and link level the encoder's output is read too.
         objective: ``"linear"``, or the paper's ``"jse"`` or ``"infonce"``, which bring the
             paper's network, conditions and last layer with them, and scores from 0 to 1.
+        opposing: What an edge that opposes the condition scores, beside one that supports it as
+            much. The default ranks it below supporters but above edges that do nothing, which
+            finds whole motifs. -1 gives signed scores, and 1 their size.
         steps: Adam steps, each on ``batch_size`` examples, at the rate ``lr``.
         width: Of the network.
         size: The paper's penalty on the mask's mean. ``entropy`` is that on its entropy.
@@ -56,6 +59,7 @@ class TAGE(TaskAgnosticAttribution):
         level: ExplainerLevel = "graph",
         layer: nn.Module | None = None,
         objective: Literal["linear", "jse", "infonce"] = "linear",
+        opposing: float = 0.05,
         steps: int = 600,
         batch_size: int = 16,
         lr: float | None = None,
@@ -86,7 +90,8 @@ class TAGE(TaskAgnosticAttribution):
         if self._linear:
             directions = F.normalize(conditions * network.output_scale, dim=-1)
             hidden = network(view)
-            return torch.stack([network.along(view, hidden, p) for p in directions])
+            lifts = torch.stack([network.along(view, hidden, p) for p in directions])
+            return F.leaky_relu(lifts, -self.settings["opposing"])
         scaled = conditions / conditions.abs().mean(-1, keepdim=True).clamp(min=1e-30)
         return torch.stack([network(view, p) for p in scaled.relu()]).sigmoid()
 
