@@ -4,7 +4,16 @@ from importlib import import_module
 
 from benchmarks.record import Record
 
-SUITES = ("speed", "scale", "quality", "ground_truth", "heterogeneous")
+SUITES = (
+    "speed",
+    "scale",
+    "quality",
+    "ground_truth",
+    "heterogeneous",
+    "sag_pool",
+    "pretraining",
+    "tage",
+)
 
 
 def main():

@@ -17,7 +17,7 @@ PPI_EXAMPLES = 24
 
 GRAPH_SETS, NODE_SETS = ("Mutagenicity", "BACE", "BBBP"), ("Cora", "PPI")
 PEERS = ("PyG GNNExplainer", "PyG PGExplainer")
-METHODS = ("Random", *PEERS, *attr.__all__)
+METHODS = ("Random", *PEERS, *(name for name in attr.__all__ if name != "PoolingAttention"))
 
 
 def our_scores(method, model, task, training, inputs, seed, level="graph", settings=(), **where):

@@ -11,6 +11,11 @@ def starts_of(counts: Tensor) -> Tensor:
     return counts.cumsum(0) - counts
 
 
+def share_of(counts: Tensor, fraction: float) -> Tensor:
+    """``ceil(fraction * counts)``. In floating point, 0.1 * 30 lies just above 3."""
+    return (counts.double() * fraction - 1e-9).ceil().long()
+
+
 def expand_ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """Every member of the ranges ``start, ..., start + count - 1``: its range, and its value."""
     group = torch.repeat_interleave(counts)

@@ -85,6 +85,12 @@ class Backend(ABC):
         """Whether the module is one of the library's graph layers."""
         return False
 
+    def selection(
+        self, module: nn.Module, args: tuple, output: Any
+    ) -> tuple[Tensor, Tensor] | None:
+        """If this call was a pooling layer's choice: the nodes kept, and all the nodes' scores."""
+        return None
+
     def overrides(self, module: nn.Module) -> dict[str, Any]:
         """Attributes to set on a module while it is explained, such as to bypass a cache."""
         return {}

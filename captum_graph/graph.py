@@ -198,6 +198,14 @@ class Graph:
             },
         )
 
+    def to(self, device: torch.device) -> Graph:
+        return replace(
+            self,
+            edge_indices=tuple(index.to(device) for index in self.edge_indices),
+            fields={field: value.to(device) for field, value in self.fields.items()},
+            batch=None if self.batch is None else self.batch.to(device),
+        )
+
     def narrowed(self, schema: Schema) -> Graph:
         """The same graph with only the fields that ``schema`` lists."""
         return replace(self, schema=schema, fields={f: self.fields[f] for f in schema.fields})

@@ -161,6 +161,11 @@ class PyGBackend(Backend):
     def is_message_passing(self, module: nn.Module) -> bool:
         return isinstance(module, (MessagePassing, HeteroConv))
 
+    def selection(
+        self, module: nn.Module, args: tuple, output: Any
+    ) -> tuple[Tensor, Tensor] | None:
+        return layers.selection(module, args, output)
+
     def overrides(self, module: nn.Module) -> dict[str, Any]:
         return layers.overrides(module)
 

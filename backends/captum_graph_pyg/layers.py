@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch_geometric.nn import EdgePooling, MessagePassing
-from torch_geometric.utils import coalesce
+from torch_geometric.nn.pool.select import SelectTopK
+from torch_geometric.utils import coalesce, softmax
 
 from captum_graph.masking import EdgeMasks
 
@@ -22,6 +23,18 @@ def overrides(module: nn.Module) -> dict[str, Any]:
     found: dict[str, Any] = {name: None for name in attributes if name.startswith("_cached_")}
     found |= {name: False for name in ("cached", "_explain") if attributes.get(name)}
     return found
+
+
+def selection(module: nn.Module, args: tuple, output: Any) -> tuple[Tensor, Tensor] | None:
+    """PyG returns only the kept nodes' scores, so its formula is applied to them all."""
+    if not isinstance(module, SelectTopK):
+        return None
+    logits = (args[0].view(len(args[0]), -1) * module.weight).sum(1)
+    if module.min_score is None:
+        return output.node_index, module.act(logits / module.weight.norm())
+    batch = args[1] if len(args) > 1 else None
+    batch = torch.zeros_like(logits, dtype=torch.long) if batch is None else batch
+    return output.node_index, softmax(logits, batch)
 
 
 @contextmanager

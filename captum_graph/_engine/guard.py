@@ -113,3 +113,13 @@ def guarded(gradients: bool) -> Iterator[Guard]:
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield guard
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For training: gradients are on, and the global generators start from ``seed`` for a while."""
+    with guarded(gradients=True):
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
+        yield

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from captum_graph._engine import checks
 from captum_graph._engine.binding import bind
@@ -24,6 +23,7 @@ from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.runner import Level, Runner, private_copy
 from captum_graph._engine.survey import Profile, survey
 from captum_graph._engine.ties import find_partners, number_units
+from captum_graph._progress import progress
 from captum_graph.errors import InputError
 from captum_graph.graph import Graph
 
@@ -209,20 +209,10 @@ class Job:
         else:
             total = self.sample.num_graphs if self.inputs.single else self.inputs.expected_graphs
             stream = (part for block in self.blocks() for part in self.passes(self.graphs(block)))
-        with self.progress(total, "example") as bar:
+        with progress(total, "example", self.request.show_progress) as bar:
             for examples in stream:
                 yield examples
                 bar.update(examples.size)
-
-    def progress(self, total: int | None, unit: str) -> tqdm:
-        shown = self.request.show_progress
-        return tqdm(
-            total=total,
-            unit=unit,
-            disable=None if shown is None else not shown,
-            delay=0 if shown else 2,
-            leave=bool(shown),
-        )
 
     def graphs(self, block: Graph) -> Examples:
         """Each graph of a block as an example."""

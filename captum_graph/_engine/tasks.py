@@ -25,6 +25,11 @@ def check_positive(name: str, value: Any, kind: Any = int) -> None:
         raise InputError(f"{name} must be a positive {what}, not {value!r}")
 
 
+def check_share(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise InputError(f"{name} must lie between 0 and 1, not {value!r}")
+
+
 @dataclass(frozen=True)
 class Task:
     """What a model's outputs mean. By the time a goal sees them, probabilities are logits."""

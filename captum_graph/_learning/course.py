@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
@@ -16,7 +17,8 @@ from captum_graph._engine.inputs import is_one_graph
 from captum_graph._engine.job import Job
 from captum_graph._engine.tasks import Targets
 from captum_graph._learning.views import View, Viewer
-from captum_graph.errors import InputError, UnsupportedModelError
+from captum_graph._training import minimise
+from captum_graph.errors import InputError
 from captum_graph.graph import Graph
 
 MOST_EXAMPLES = 16_384
@@ -47,9 +49,16 @@ class Course:
     """Batches of views. It draws from torch's generator, which ``fit`` has forked and seeded."""
 
     def __init__(
-        self, job: Job, viewer: Viewer, links: bool, steps: int, batch_size: int, targets: Targets
+        self,
+        job: Job,
+        viewer: Viewer,
+        links: bool,
+        steps: int,
+        batch_size: int,
+        targets: Targets,
+        distributed: bool,
     ) -> None:
-        self.job, self.steps = job, steps
+        self.job, self.steps, self._distributed = job, steps, distributed
         self._links, self._batch_size = links, batch_size
         self._wanted = min(MOST_EXAMPLES, steps * batch_size)
         self.batches: list[list[View]] = [[]]
@@ -132,27 +141,16 @@ class Course:
         self, network: nn.Module, lr: float, loss: Callable[[list[View], float], Tensor]
     ) -> None:
         """Minimise ``loss(batch, progress)``, where progress runs from 0 to 1."""
-        parameters = list(network.parameters())
-        optimiser = torch.optim.Adam(parameters, lr=lr, foreach=True)
-        order: list[int] = []
-        with self.job.progress(self.steps, "step") as bar:
-            for step in range(self.steps):
-                order = order or torch.randperm(len(self.batches)).tolist()
-                progress = step / self.steps
-                optimiser.param_groups[0]["lr"] = lr * min(
-                    1, 2 * (1 - progress), 0.1 + 20 * progress
-                )
-                optimiser.zero_grad()
-                # Naming the inputs keeps gradients off the user's model.
-                loss(self.batches[order.pop()], progress).backward(inputs=parameters)
-                nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
-                optimiser.step()
-                bar.update()
-        if not all(parameter.isfinite().all() for parameter in parameters):
-            raise UnsupportedModelError(
-                "training met NaN or infinity in the model's output or gradient. Look for a "
-                "square root, a norm or a division at 0 in the model"
-            )
+        rounds = (torch.randperm(len(self.batches)).tolist() for _ in itertools.count())
+        order = itertools.chain.from_iterable(rounds)
+        minimise(
+            network,
+            lambda progress: loss(self.batches[next(order)], progress),
+            self.steps,
+            lr,
+            self.job.request.show_progress,
+            across_ranks=self._distributed,
+        )
 
 
 def random_like(values: Tensor, *shape: int) -> Tensor:

@@ -9,6 +9,7 @@ from captum_graph.attr.integrated_gradients import IntegratedGradients
 from captum_graph.attr.linear_tage import LinearTAGE
 from captum_graph.attr.occlusion import Occlusion
 from captum_graph.attr.pg_explainer import PGExplainer
+from captum_graph.attr.pooling_attention import PoolingAttention
 from captum_graph.attr.saliency import Saliency
 from captum_graph.attr.shapley_values import ShapleyValues
 from captum_graph.attr.subgraph_x import SubgraphX
@@ -25,6 +26,7 @@ __all__ = [
     "LinearTAGE",
     "Occlusion",
     "PGExplainer",
+    "PoolingAttention",
     "Saliency",
     "ShapleyValues",
     "SubgraphX",

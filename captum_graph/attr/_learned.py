@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from captum_graph._engine.chunk import Chunk
-from captum_graph._engine.guard import guarded, reachable_modules
+from captum_graph._engine.guard import reachable_modules, seeded
 from captum_graph._engine.inputs import Inputs
 from captum_graph._engine.job import Job, open_job
 from captum_graph._engine.request import Request
@@ -21,6 +21,7 @@ from captum_graph._learning import storage
 from captum_graph._learning.course import Course, shuffled
 from captum_graph._learning.networks import Sizes
 from captum_graph._learning.views import View, Viewer
+from captum_graph._training import join_ranks
 from captum_graph.attr._base import GraphAttribution, WrtArgument
 from captum_graph.errors import InputError, NotFittedError
 
@@ -83,22 +84,23 @@ class LearnedAttribution(GraphAttribution):
     def _viewer(self, job: Job) -> Viewer:
         return Viewer.of(job, self.layer, self._layers_read, self.explains_encoder)
 
-    def _fit(self: Self, request: Request, target: Any = None) -> Self:
+    def _fit(self: Self, request: Request, distributed: bool, target: Any = None) -> Self:
         if request.level != "graph":
             self._check_level(request)
-        with guarded(gradients=True):
-            torch.default_generator.manual_seed(self.settings["seed"])
+        # Each rank draws other examples and other noise.
+        with seeded(self.settings["seed"] + (join_ranks() if distributed else 0)):
             inputs = Inputs(shuffled(request.inputs), ordered=False)
             with open_job(self._subject, replace(request, inputs=inputs), self._model_level) as job:
                 if job is None:
                     raise InputError("fit needs at least one graph")
                 viewer, targets = self._viewer(job), Targets(self.task, target)
                 steps, batch_size = self.settings["steps"], self.settings["batch_size"]
-                course = Course(job, viewer, self.level == "link", steps, batch_size, targets)
+                course = Course(
+                    job, viewer, self.level == "link", steps, batch_size, targets, distributed
+                )
                 sizes = Sizes.of(course.batches[0][0], self.task)
                 network = self._build(sizes).to(job.sample.device, _working_dtype(job))
                 self._train(network, course, viewer)
-                network.zero_grad()
                 self.network, self._sizes = network.requires_grad_(False), sizes
                 self._verified = []
                 self._fingerprint = storage.fingerprint(job.profile.weights)

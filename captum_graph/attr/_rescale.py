@@ -151,6 +151,7 @@ def _pass_back(step: Step, multiplier: Any, here: dict, there: dict) -> list[tup
         if not isinstance(leaf, Step) or not here[leaf].is_floating_point():
             return here[leaf] if isinstance(leaf, Step) else leaf
         middle = (here[leaf] + there[leaf]) / 2
+        middle = _coarse(middle) if step.name == "scatter_reduce" else middle
         sources.append(leaf)
         middles.append(
             (middle.expand(step.shape) if step.name in _ENTRY_BY_ENTRY else middle).requires_grad_()
@@ -182,6 +183,13 @@ def _pass_back(step: Step, multiplier: Any, here: dict, there: dict) -> list[tup
         rate = torch.where(room > torch.finfo(missing.dtype).eps ** 1.4, missing / room, 0)
         shares = [s + spread(rate, source) * c for s, c, source in zip(shares, changes, sources)]
     return [(source, share.sum_to_size(source.shape)) for source, share in zip(sources, shares)]
+
+
+def _coarse(values: Tensor) -> Tensor:
+    """Without the last digits, so that rounding does not decide which of equal entries is largest."""
+    mantissa, exponent = values.frexp()
+    unit = torch.finfo(values.dtype).eps ** 0.7
+    return torch.ldexp((mantissa / unit).round() * unit, exponent)
 
 
 def _change(value: Tensor, baseline: Tensor) -> Tensor:

@@ -37,11 +37,17 @@ class TaskAgnosticAttribution(LearnedAttribution):
         links: Any = None,
         additional_forward_args: Any = None,
         show_progress: bool | None = None,
+        distributed: bool = False,
     ) -> Self:
-        """Train on unlabelled graphs. ``index`` or ``links`` limit the targets to draw from."""
-        return self._fit(
-            Request(graphs, index, links, additional_forward_args, None, show_progress)
-        )
+        """Train on unlabelled graphs.
+
+        Args:
+            index: The nodes to draw examples from, or ``links`` the links. The default is all.
+            distributed: Under torchrun, train one explainer on all the ranks, which must all call
+                ``fit``. They may have the same graphs, or a share each.
+        """
+        request = Request(graphs, index, links, additional_forward_args, None, show_progress)
+        return self._fit(request, distributed)
 
     @classmethod
     def load(

@@ -78,6 +78,7 @@ class PGExplainer(LearnedAttribution):
         links: Any = None,
         additional_forward_args: Any = None,
         show_progress: bool | None = None,
+        distributed: bool = False,
     ) -> PGExplainer:
         """Train on graphs, which need no labels.
 
@@ -85,11 +86,12 @@ class PGExplainer(LearnedAttribution):
             target: The one class or column to train for. By default all are, and the predicted
                 class most.
             index: The nodes to draw examples from, or ``links`` the links. The default is all.
+            distributed: As in :meth:`TAGE.fit`.
         """
         if target is not None and not isinstance(target, int):
             raise InputError(f"fit takes one target for all examples, or None, not {target!r}")
         request = Request(graphs, index, links, additional_forward_args, None, show_progress)
-        return self._fit(request, "all" if target is None else target)
+        return self._fit(request, distributed, "all" if target is None else target)
 
     @classmethod
     def load(

@@ -17,6 +17,14 @@ BOND_TYPES = ("SINGLE", "DOUBLE", "TRIPLE", "AROMATIC")
 ATOM_FEATURES = len(ELEMENTS) + 4
 """The element (or "other"), then aromaticity, hydrogens and charge."""
 
+ATOM_CODES = (120, 3)
+"""The values of each code: the atomic number less 1, and the chirality (none, CW, CCW)."""
+
+BOND_CODES = (6, 3)
+"""The bond's type (4 is left for self-loops, and 5 is any other), and its direction."""
+
+_CHIRALITIES = {"CHI_TETRAHEDRAL_CW": 1, "CHI_TETRAHEDRAL_CCW": 2}
+_DIRECTIONS = {"ENDUPRIGHT": 1, "ENDDOWNRIGHT": 2}
 _PACKAGES = {"pyg": "torch_geometric", "dgl": "dgl"}
 
 
@@ -32,11 +40,20 @@ def parse(smiles: str) -> Any:
         )
 
 
-def from_smiles(smiles: str | Iterable[str], backend: Literal["pyg", "dgl"] = "pyg") -> Any:
+def from_smiles(
+    smiles: str | Iterable[str],
+    backend: Literal["pyg", "dgl"] = "pyg",
+    *,
+    features: Literal["vectors", "codes"] = "vectors",
+) -> Any:
     """A graph for one SMILES string, or a list of graphs for several.
 
     Nodes are RDKit's atoms, in order. Edges ``2 * b`` and ``2 * b + 1`` are the two directions of
     its bond ``b``. Features are ``x`` and ``edge_attr`` in PyG, and ``"feat"`` in DGL.
+
+    Args:
+        features: ``"vectors"`` are 13 numbers per atom and 4 per bond. ``"codes"`` are two integers
+            for each, as ``GINEncoder`` and the pretrained models of Hu et al. (2020) take them.
 
     Raises:
         InputError: Naming the strings that do not parse.
@@ -46,8 +63,9 @@ def from_smiles(smiles: str | Iterable[str], backend: Literal["pyg", "dgl"] = "p
         [[0, 1, 1, 2], [1, 0, 2, 1]]
     """
     check_choice("backend", backend, _PACKAGES)
+    check_choice("features", features, _FEATURES)
     if isinstance(smiles, str):
-        return from_smiles([smiles], backend)[0]
+        return from_smiles([smiles], backend, features=features)[0]
     make, graphs, failures = backend_named(_PACKAGES[backend]), [], []
     assert make is not None
     for position, text in enumerate(smiles):
@@ -55,28 +73,53 @@ def from_smiles(smiles: str | Iterable[str], backend: Literal["pyg", "dgl"] = "p
         if molecule is None:
             failures.append(f"{position}: {text!r}")
         elif not failures:
-            graphs.append(make.from_tensors(*_tensors(molecule)))
+            graphs.append(make.from_tensors(*_tensors(molecule, features)))
     if failures:
         more = f", and {len(failures) - 20} more" if len(failures) > 20 else ""
         raise InputError(f"RDKit cannot parse the SMILES at {', '.join(failures[:20])}{more}")
     return graphs
 
 
-def _tensors(molecule: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    atoms = np.zeros((molecule.GetNumAtoms(), ATOM_FEATURES))
-    for row, atom in zip(atoms, molecule.GetAtoms()):
-        symbol = atom.GetSymbol()
-        row[ELEMENTS.index(symbol) if symbol in ELEMENTS else len(ELEMENTS)] = 1
-        row[-3:] = atom.GetIsAromatic(), atom.GetTotalNumHs() / 2, atom.GetFormalCharge()
-    ends = np.zeros((molecule.GetNumBonds(), 2), dtype=np.int64)
-    bonds = np.zeros((len(ends), len(BOND_TYPES)))
-    for pair, row, bond in zip(ends, bonds, molecule.GetBonds()):
-        pair[:] = bond.GetBeginAtomIdx(), bond.GetEndAtomIdx()
-        kind = str(bond.GetBondType())
-        row[:] = [kind == known for known in BOND_TYPES]
-    dtype = torch.get_default_dtype()
+def _atom_vector(atom: Any) -> list[float]:
+    symbol = atom.GetSymbol()
+    element = [symbol == known for known in ELEMENTS]
+    others = [atom.GetIsAromatic(), atom.GetTotalNumHs() / 2, atom.GetFormalCharge()]
+    return [*element, not any(element), *others]
+
+
+def _bond_vector(bond: Any) -> list[float]:
+    kind = bond.GetBondType().name
+    return [kind == known for known in BOND_TYPES]
+
+
+def _atom_codes(atom: Any) -> list[float]:
+    element = (atom.GetAtomicNum() - 1) % ATOM_CODES[0]  # The wildcard has atomic number 0.
+    return [element, _CHIRALITIES.get(atom.GetChiralTag().name, 0)]
+
+
+def _bond_codes(bond: Any) -> list[float]:
+    kind = bond.GetBondType().name
+    code = BOND_TYPES.index(kind) if kind in BOND_TYPES else BOND_CODES[0] - 1
+    return [code, _DIRECTIONS.get(bond.GetBondDir().name, 0)]
+
+
+_FEATURES = {
+    "vectors": (_atom_vector, _bond_vector, len(BOND_TYPES)),
+    "codes": (_atom_codes, _bond_codes, len(BOND_CODES)),
+}
+
+
+def _tensors(molecule: Any, features: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    of_atom, of_bond, bond_width = _FEATURES[features]
+    # By number, since RDKit's iterators are several times slower.
+    atoms = map(molecule.GetAtomWithIdx, range(molecule.GetNumAtoms()))
+    bonds = [molecule.GetBondWithIdx(number) for number in range(molecule.GetNumBonds())]
+    ends = np.array([(b.GetBeginAtomIdx(), b.GetEndAtomIdx()) for b in bonds], np.int64)
+    ends = ends.reshape(-1, 2)
+    per_bond = np.array([of_bond(bond) for bond in bonds], float).reshape(-1, bond_width)
+    dtype = torch.long if features == "codes" else torch.get_default_dtype()
     return (
-        torch.tensor(np.stack([ends.reshape(-1), ends[:, ::-1].reshape(-1)])),
-        torch.tensor(atoms, dtype=dtype),
-        torch.tensor(bonds.repeat(2, axis=0), dtype=dtype),
+        torch.from_numpy(np.stack([ends.reshape(-1), ends[:, ::-1].reshape(-1)])),
+        torch.from_numpy(np.array([of_atom(atom) for atom in atoms], float)).to(dtype),
+        torch.from_numpy(per_bond.repeat(2, axis=0)).to(dtype),
     )

@@ -10,9 +10,9 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from captum_graph._engine.noise import Noise
-from captum_graph._engine.tasks import Task, TaskName, check_positive
+from captum_graph._engine.tasks import Task, TaskName, check_positive, check_share
 from captum_graph._ragged import starts_of
-from captum_graph.metrics._trials import Budget, Setting, Trial, check_share, measure
+from captum_graph.metrics._trials import Budget, Setting, Trial, measure
 
 
 class Fidelity(NamedTuple):

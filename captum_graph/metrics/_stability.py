@@ -10,11 +10,10 @@ from torch import Tensor
 
 from captum_graph._engine.inputs import Inputs, read_one
 from captum_graph._engine.noise import Noise
-from captum_graph._engine.tasks import check_positive
+from captum_graph._engine.tasks import check_positive, check_share
 from captum_graph._engine.ties import find_partners
 from captum_graph._ragged import rank_within, sum_by
 from captum_graph.graph import Graph
-from captum_graph.metrics._trials import check_share
 
 
 def stability(

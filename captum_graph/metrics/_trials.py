@@ -13,8 +13,8 @@ from torch import Tensor
 from captum_graph._engine.chunk import Chunk
 from captum_graph._engine.job import open_job
 from captum_graph._engine.request import Request, Subject
-from captum_graph._engine.tasks import Goal, Targets, Task, TaskName
-from captum_graph._ragged import rank_within
+from captum_graph._engine.tasks import Goal, Targets, Task, TaskName, check_share
+from captum_graph._ragged import rank_within, share_of
 from captum_graph.errors import InputError
 
 
@@ -33,13 +33,7 @@ class Budget:
     def of(self, counts: Tensor) -> Tensor:
         if self.k is not None:
             return counts.clamp(max=self.k)
-        # In floating point, 0.1 * 30 lies just above 3.
-        return (counts.double() * self.fraction - 1e-9).ceil().long()
-
-
-def check_share(name: str, value: float) -> None:
-    if not 0 <= value <= 1:
-        raise InputError(f"{name} must lie between 0 and 1, not {value!r}")
+        return share_of(counts, self.fraction)
 
 
 class Ranking:

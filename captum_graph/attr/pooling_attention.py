@@ -1,0 +1,95 @@
+"""The attention of a model's own top-k pooling layers, on the input's nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from captum_graph._engine.chunk import Chunk
+from captum_graph._engine.runner import Masking
+from captum_graph._engine.tasks import TaskName
+from captum_graph.attr._base import PlainAttribution
+from captum_graph.errors import InputError, UnsupportedModelError
+from captum_graph.nn.top_k import Selection
+
+_SCORE_RANGE = 2.0
+"""Of tanh, so that a node that got further always scores higher."""
+
+
+class PoolingAttention(PlainAttribution):
+    """A node's score in the last pooling layer, and for an edge the mean of its ends.
+
+    A node that was dropped before that layer has the score with which it was dropped, less 2 for
+    each layer that it missed. Scores show where the model looks, and do not depend on the target.
+    It reads :class:`~captum_graph.nn.SAGPool`, and PyG's ``SAGPooling``, ``TopKPooling`` and
+    ``ASAPooling``. The other arguments are those of :class:`GraphAttribution`.
+
+    Args:
+        layer: The pooling layer to stop at, in place of the last.
+
+    Example:
+        >>> from captum_graph_pyg import SAGPoolNet
+        >>> attention = PoolingAttention(SAGPoolNet(13, 32, 2)).attribute(graph, wrt="nodes")
+    """
+
+    additive = False
+    single_pass = True
+    attributable = ("edges", "nodes")
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        layer: nn.Module | None = None,
+        *,
+        task: TaskName | None = None,
+        probabilities: bool = False,
+        masking: Masking = "delete",
+        undirected: bool | None = None,
+    ) -> None:
+        super().__init__(
+            model, task=task, probabilities=probabilities, masking=masking, undirected=undirected
+        )
+        self.layer = layer
+
+    def _explain(self, chunk: Chunk) -> Tensor:
+        graph, selections = chunk.examples.graph, self._selections(chunk)
+        nodes = torch.arange(graph.num_nodes, device=graph.device)
+        attention = chunk.outputs.new_zeros(graph.num_nodes)
+        for selection in selections:
+            if len(selection.scores) != len(nodes):
+                raise UnsupportedModelError(
+                    f"a pooling layer scores {len(selection.scores)} nodes where {len(nodes)} were "
+                    "left, so the layers are not in one chain: pass the first of them as layer="
+                )
+            attention = (attention - _SCORE_RANGE).index_copy(
+                0, nodes, selection.scores.to(attention)
+            )
+            nodes = nodes[selection.nodes]
+        scores = chunk.variables.from_flat(attention, attention[graph.ends].mean(0))
+        return scores.expand(len(chunk.goals()), -1)
+
+    @torch.no_grad()
+    def _selections(self, chunk: Chunk) -> list[Selection]:
+        """What each pooling layer chose in one pass, up to ``layer``."""
+        runner, heard = chunk.job.runner, []
+
+        def listen(module: nn.Module, args: tuple, output: Any) -> None:
+            found = output if isinstance(output, Selection) else None
+            if found or (found := runner.backend.selection(module, args, output)):
+                heard.append((module, Selection(*found)))
+
+        with ExitStack() as stack:
+            for module in chunk.job.profile.modules:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    stack.enter_context(module.register_forward_hook(listen))
+            chunk.examples.remember(runner.outputs(chunk.examples))
+        within = None if self.layer is None else set(self.layer.modules())
+        stops = [n for n, (module, _) in enumerate(heard, 1) if within is None or module in within]
+        if not stops:
+            where = "the model" if self.layer is None else "layer="
+            raise InputError(f"{where} runs no top-k pooling layer, such as SAGPool or TopKPooling")
+        return [selection for _, selection in heard[: stops[-1]]]
