@@ -33,13 +33,13 @@ METHODS = (
 VARIANTS = {
     "Random": ("Saliency", {}),
     **{
-        f"{m}, {masking}": (m, {"masking": masking})
+        f"{m} by {masking}": (m, {"masking": masking})
         for m in METHODS
         for masking in ("delete", "message")
     },
-    "Occlusion, absolute": ("Occlusion", {}),
-    "TAGE, signed": ("TAGE", {"opposing": -1}),
-    "TAGE, JSE": ("TAGE", {"objective": "jse"}),
+    "Occlusion absolute": ("Occlusion", {}),
+    "TAGE signed": ("TAGE", {"opposing": -1}),
+    "TAGE JSE": ("TAGE", {"objective": "jse"}),
 }
 PUBLISHED = {
     "PGExplainer, its paper": (0.963, 0.945, 0.987, 0.907, 0.926, 0.873),
@@ -127,7 +127,7 @@ def measure(name, variant):
     if variant == "Random":
         for each in [scores.values()] if where else scores:
             each.uniform_(generator=torch.default_generator)
-    if variant == "Occlusion, absolute":
+    if variant == "Occlusion absolute":
         scores = scores.abs() if where else [each.abs() for each in scores]
     agreement = ground_truth(scores, truth)
     return {

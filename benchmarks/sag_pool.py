@@ -23,8 +23,8 @@ SORTED = 22
 """SortPool's nodes: three in five PROTEINS graphs have more, as in the paper."""
 
 OURS = {
-    "SAGPool, global": lambda f: SAGPoolNet(f, WIDTH, 2, "global"),
-    "SAGPool, hierarchical": lambda f: SAGPoolNet(f, WIDTH, 2),
+    "SAGPool global": lambda f: SAGPoolNet(f, WIDTH, 2, "global"),
+    "SAGPool hierarchical": lambda f: SAGPoolNet(f, WIDTH, 2),
 }
 BASELINES = {
     "Set2Set": lambda f: nets.Global(f, gnn.Set2Set(3 * WIDTH, 4), 6 * WIDTH),
@@ -33,12 +33,12 @@ BASELINES = {
     "gPool": lambda f: nets.Hierarchical(f, gnn.TopKPooling),
 }
 FROM_PYG = {
-    "SAGPool, global": lambda f: nets.Global(f, nets.sag_pooling(3 * WIDTH), 6 * WIDTH),
-    "SAGPool, hierarchical": lambda f: nets.Hierarchical(f, nets.sag_pooling),
+    "SAGPool global": lambda f: nets.Global(f, nets.sag_pooling(3 * WIDTH), 6 * WIDTH),
+    "SAGPool hierarchical": lambda f: nets.Hierarchical(f, nets.sag_pooling),
 }
 PUBLISHED = {
-    "SAGPool, global": (76.19, 70.04, 74.18, 74.06),
-    "SAGPool, hierarchical": (76.45, 71.86, 67.45, 67.86),
+    "SAGPool global": (76.19, 70.04, 74.18, 74.06),
+    "SAGPool hierarchical": (76.45, 71.86, 67.45, 67.86),
     "Set2Set": (71.27, 66.06, 68.55, 69.78),
     "SortPool": (72.53, 66.72, 73.82, 74.02),
     "DiffPool": (66.95, 68.20, 62.32, 61.98),
