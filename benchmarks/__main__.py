@@ -6,6 +6,7 @@ from benchmarks.record import Record
 
 SUITES = (
     "speed",
+    "matrix",
     "scale",
     "quality",
     "ground_truth",

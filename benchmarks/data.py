@@ -4,11 +4,14 @@ import csv
 import gzip
 import os
 import zipfile
+from collections import defaultdict
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
+from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
 from torch_geometric.data import Data, HeteroData
 
 from captum_graph.datasets import from_smiles
@@ -27,20 +30,53 @@ def arrays(name):
         return {key: torch.from_numpy(v) for key, v in file.items() if v.dtype.kind in "biuf"}
 
 
-def table(name):
+def table(name, wanted=lambda number, row: True):
     """The rows of a CSV file whose molecule RDKit can parse."""
     with gzip.open(path(name), "rt", encoding="utf-8-sig", newline="") as file:
-        return [row for row in csv.DictReader(file) if parse(row["smiles"]) is not None]
+        rows = (row for number, row in enumerate(csv.DictReader(file)) if wanted(number, row))
+        return [row for row in rows if parse(row["smiles"]) is not None]
+
+
+def labelled(rows, features="vectors"):
+    """``y`` is ``[1, tasks]``, with NaN for missing labels."""
+    graphs = from_smiles((row["smiles"] for row in rows), features=features)
+    for graph, row in zip(graphs, rows):
+        graph.y = torch.tensor([[float(v or "nan") for key, v in row.items() if key != "smiles"]])
+    return graphs
 
 
 @cache
 def molecules(name):
-    """A MoleculeNet set. ``y`` is ``[1, tasks]``, with NaN for missing labels."""
-    rows = table(f"moleculenet/{name}.csv.gz")
-    graphs = from_smiles(row["smiles"] for row in rows)
-    for graph, row in zip(graphs, rows):
-        graph.y = torch.tensor([[float(v or "nan") for key, v in row.items() if key != "smiles"]])
-    return graphs
+    return labelled(table(f"moleculenet/{name}.csv.gz"))
+
+
+@cache
+def zinc(count, features="vectors", start=0):
+    with gzip.open(path("zinc/zinc250k.smi.gz"), "rt") as file:
+        return from_smiles(islice(file, start, start + count), features=features)
+
+
+@cache
+def by_scaffold(name):
+    """A MoleculeNet set as codes: four fifths to train on, and the rarest scaffolds held out.
+
+    Of HIV's 39,684 inactive molecules, every tenth is kept.
+    """
+    rows = table(
+        f"moleculenet/{name}.csv.gz", lambda n, row: row.get("HIV_active") != "0" or n % 10 == 0
+    )
+    groups = defaultdict(list)
+    for graph, row in zip(labelled(rows, "codes"), rows):
+        graph.smiles = row["smiles"]
+        groups[MurckoScaffoldSmiles(mol=parse(graph.smiles))].append(graph)
+    ordered = list(groups.values())
+    ordered = [
+        ordered[i] for i in torch.randperm(len(ordered), generator=torch.Generator().manual_seed(0))
+    ]
+    training, held_out = [], []
+    for group in sorted(ordered, key=len, reverse=True):
+        (training if len(training) + len(group) <= 0.8 * len(rows) else held_out).extend(group)
+    return training, held_out
 
 
 @cache
@@ -89,6 +125,7 @@ def cora():
         edge_index=data["edge_index"].long(),
         y=data["y"].long(),
         train_mask=data["train_mask"],
+        val_mask=data["val_mask"],
         test_mask=data["test_mask"],
     )
 
@@ -116,6 +153,18 @@ def acm():
         graph["paper", f"to_{kind}", kind].edge_index = index
         graph[kind, f"from_{kind}", "paper"].edge_index = index.flip(0)
     return graph
+
+
+def acm_as_one_type():
+    """Papers come first, then authors. An author's class is the commonest among their papers."""
+    graph = acm()
+    author, paper = graph["author", "from_author", "paper"].edge_index
+    votes = torch.zeros(graph["author"].num_nodes, 3)
+    votes.index_add_(0, author, torch.eye(3)[graph["paper"].y[paper]])
+    labels = {"paper": graph["paper"].y, "author": votes.argmax(1)}
+    graph = graph.to_homogeneous(node_attrs=["x"], add_edge_type=False)
+    # Rows sum to 1 over 1,902 words, which is too faint for the layers' initial scale.
+    return Data(x=torch.nn.functional.normalize(graph.x), edge_index=graph.edge_index), labels
 
 
 def split(graphs, seed=0):

@@ -1,6 +1,5 @@
 """Papers' classes and authorship links on ACM, with the same weights on both backends."""
 
-import os
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +10,6 @@ from benchmarks import data, models
 from benchmarks.record import markdown
 from captum_graph.attr import GNNExplainer, IntegratedGradients
 from captum_graph.metrics import compare
-
-os.environ.setdefault("DGLBACKEND", "pytorch")
 
 WRITES = ("author", "from_author", "paper")
 WIDTH, EXAMPLES = 32, 50

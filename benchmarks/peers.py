@@ -1,5 +1,7 @@
 """PyG's and DGL's explainers, with the settings that their documentation gives."""
 
+from inspect import signature
+
 import torch
 from torch_geometric import explain
 from torch_geometric.utils import k_hop_subgraph
@@ -22,7 +24,11 @@ def predicted(outputs, task):
 
 def gnn_explainer_on_graphs(model, graphs, steps=100):
     explainer = pyg_explainer(model, explain.GNNExplainer(epochs=steps), "graph")
-    return [explainer(graph.x, graph.edge_index).edge_mask for graph in graphs]
+    bonds = "edge_attr" in signature(model.forward).parameters
+    return [
+        explainer(g.x, g.edge_index, **({"edge_attr": g.edge_attr} if bonds else {})).edge_mask
+        for g in graphs
+    ]
 
 
 def fit_pg_explainer(model, examples, level="graph", task="multiclass", epochs=30):

@@ -1,6 +1,9 @@
 """Results as JSON lines, so that a stopped run goes on where it was."""
 
+import ctypes
+import gc
 import json
+import re
 import time
 from pathlib import Path
 
@@ -41,6 +44,28 @@ def timed(function, *args, **kwargs):
     start = time.perf_counter()
     result = function(*args, **kwargs)
     return result, time.perf_counter() - start
+
+
+def best_time(function, budget=0.6):
+    """The result, and the least time of as many runs as fit in ``budget`` seconds."""
+    result, seconds = timed(function)
+    times = [seconds]
+    while sum(times) < budget or (len(times) < 2 and seconds < 2 * budget):
+        times.append(timed(function)[1])
+    return result, min(times)
+
+
+def peak_growth(function, *args):
+    """The result, and how many MiB the process grew by at most while it ran. Linux only."""
+
+    def kibibytes(name):
+        return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before, result = kibibytes("VmRSS"), function(*args)
+    return result, (kibibytes("VmHWM") - before) / 1024
 
 
 def markdown(header, rows):

@@ -3,21 +3,16 @@
 Peers work one example at a time, so they are timed on a sample and ours on the whole job.
 """
 
-import os
 from functools import cache, partial
 from unittest.mock import patch
 
+import dgl
 import numpy as np
 import torch
-from torch import nn
-from torch_geometric.explain import CaptumExplainer
-from torch_geometric.loader import DataLoader
 
-from benchmarks import data, models, peers
+from benchmarks import data, encoders, models, peers, twins
 from benchmarks.record import markdown, timed
 from captum_graph import attr
-
-os.environ.setdefault("DGLBACKEND", "pytorch")
 
 PEER_SAMPLE = 16
 
@@ -38,29 +33,19 @@ def molecules(kind):
         "PyG": per_example(len(sample), peers.gnn_explainer_on_graphs, model, sample, repeats=1),
     }
     if kind == "GCN":
-        twin, twins = dgl_molecules(512)
-        times["ours on DGL"] = per_example(512, gnn_explainer, twin, "multiclass", twins)
+        twin, others = dgl_molecules(512)
+        times["ours on DGL"] = per_example(512, gnn_explainer, twin, "multiclass", others)
     return times
 
 
-class DGLGCN(nn.Module):
-    """The same layers on DGL. Self-loops are in the graph, as DGL's explainer needs."""
-
-    def __init__(self, model):
-        from dgl.nn import GraphConv
-
-        super().__init__()
-        self.layers = nn.ModuleList(
-            GraphConv(layer.in_channels, layer.out_channels, allow_zero_in_degree=True)
-            for layer in model.layers
-        )
-        for own, layer in zip(self.layers, model.layers):
-            own.load_state_dict({"weight": layer.lin.weight.T, "bias": layer.bias})
-
-    def forward(self, graph, feat, eweight=None):
-        for layer in self.layers[:-1]:
-            feat = layer(graph, feat, edge_weight=eweight).relu()
-        return self.layers[-1](graph, feat, edge_weight=eweight)
+def pretrained_molecules():
+    model = encoders.MoleculeModel(encoders.PublicGCN(), models.head(300, 2)).eval()
+    graphs = data.labelled(data.table("moleculenet/bace.csv.gz")[:512], "codes")
+    sample = graphs[::64]
+    return {
+        "ours": per_example(512, gnn_explainer, model, "multiclass", graphs, repeats=1),
+        "PyG": per_example(len(sample), peers.gnn_explainer_on_graphs, model, sample, repeats=1),
+    }
 
 
 @cache
@@ -77,11 +62,8 @@ def node_job(name):
 
 
 def nodes(name):
-    import dgl
-
     model, graph, index = node_job(name)
-    twin, looped = DGLGCN(model), dgl.graph(tuple(graph.edge_index)).add_self_loop()
-    looped.ndata["feat"] = graph.x
+    twin, looped = twins.NodeEncoder(model), twins.graph_of(graph)
     # Neighbourhoods differ a lot in size, so the sample takes even quantiles of it.
     sizes = torch.tensor([peers.crop(graph, node, 2)[0][1].shape[1] for node in index])
     sample = index[sizes.argsort()][len(index) // 16 :: len(index) // 8].tolist()
@@ -131,35 +113,15 @@ def pg_explainer_fit():
     return {"ours": seconds / seen[0], "PyG": peer}
 
 
-class DGLGraphModel(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.nodes, self.head = DGLGCN(model.encoder), model.head
-
-    def forward(self, graph, feat):
-        from dgl.ops import segment_reduce
-
-        return self.head(
-            segment_reduce(graph.batch_num_nodes(), self.nodes(graph, feat).relu(), "mean")
-        )
-
-
 def dgl_molecules(count):
-    import dgl
-
-    graphs = []
-    for graph in data.classification("BACE")[:count]:
-        graphs.append(dgl.graph(tuple(graph.edge_index), num_nodes=graph.num_nodes).add_self_loop())
-        graphs[-1].ndata["feat"] = graph.x
-    return DGLGraphModel(models.graph_classifier("BACE", "GCN")[0]), graphs
+    model = twins.Model(models.graph_classifier("BACE", "GCN")[0])
+    return model, [twins.graph_of(graph) for graph in data.classification("BACE")[:count]]
 
 
 def subgraph_x():
     """Equal roll-outs, children, samples and subgraph size, on one DGL model."""
-    from dgl.nn import SubgraphX
-
     model, graphs = dgl_molecules(64)
-    peer = SubgraphX(model, 3, num_child=8, num_rollouts=4, node_min=4, shapley_steps=3)
+    peer = dgl.nn.SubgraphX(model, 3, num_child=8, num_rollouts=4, node_min=4, shapley_steps=3)
     # DGL's takes int() of a one-element array, which current NumPy refuses.
     with patch("numpy.where", np.flatnonzero):
         theirs = per_example(
@@ -171,42 +133,11 @@ def subgraph_x():
     return {"ours": per_example(64, ours.attribute, graphs, 1, repeats=1), "DGL": theirs}
 
 
-class Summed(nn.Module):
-    """One class's logits added up, which lets PyG's CaptumExplainer work on a whole batch."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, x, edge_index, batch):
-        return self.model(x, edge_index, batch)[:, 1].sum().view(1, 1)
-
-
-def gradients(method, count):
-    """The explainers are made once, and timed from their second call."""
-    model, graphs = models.graph_classifier("BACE", "GCN")[0], data.classification("BACE")[:count]
-    ours = getattr(attr, method)(model)
-    peer = peers.pyg_explainer(Summed(model), CaptumExplainer(method), "graph", "regression")
-
-    def in_batches():
-        for batch in DataLoader(graphs, batch_size=128):
-            peer(batch.x, batch.edge_index, batch=batch.batch)
-
-    return {
-        "ours": per_example(count, ours.attribute, graphs, target=1, repeats=3),
-        "PyG on batches": per_example(count, in_batches, repeats=3),
-    }
-
-
 JOBS = {
     **{("GNNExplainer", "512 molecules", kind): partial(molecules, kind) for kind in models.KINDS},
+    ("GNNExplainer", "512 molecules", "Pretrained GCN 5 x 300"): pretrained_molecules,
     ("GNNExplainer", "256 Cora nodes", "GCN"): partial(nodes, "Cora"),
     ("GNNExplainer", "64 PPI nodes", "GCN"): partial(nodes, "PPI"),
-    **{
-        (method, label, "GCN"): partial(gradients, method, count)
-        for method in ("IntegratedGradients", "Saliency")
-        for label, count in (("512 molecules", 512), ("1 molecule", 1))
-    },
     ("LinearTAGE, 617 tasks", "512 molecules", "GIN 5 x 300"): every_task,
     ("PGExplainer.fit", "BACE", "GCN"): pg_explainer_fit,
     ("SubgraphX", "64 molecules", "GCN on DGL"): subgraph_x,

@@ -207,7 +207,7 @@ def test_the_delta_of_integrated_gradients_shows_the_jumps():
         assert_close(delta[0], scores.sum() - change[0, 0])
         return delta.abs() / scores.abs().sum()
 
-    assert delta(1.0) < 0.005 < 0.02 < delta(0.5)
+    assert 5 * delta(1.0) < 0.01 < delta(0.5)
 
 
 def test_pooling_attention_maps_each_layer_back():

@@ -186,7 +186,7 @@ def _pass_back(step: Step, multiplier: Any, here: dict, there: dict) -> list[tup
 
 
 def _coarse(values: Tensor) -> Tensor:
-    """Without the last digits, so that rounding does not decide which of equal entries is largest."""
+    """Without the last digits, so that rounding does not pick the largest of equal entries."""
     mantissa, exponent = values.frexp()
     unit = torch.finfo(values.dtype).eps ** 0.7
     return torch.ldexp((mantissa / unit).round() * unit, exponent)

@@ -5,7 +5,7 @@ Each trains ``encoder`` in place and returns it in eval mode. They share these a
 - ``encoder`` returns a row per node, or a dict of them by node type. One that pools has a method
   ``embed_nodes`` that does.
 - ``graphs`` is a graph, or a list, dataset or loader of them. Batches move to the encoder's device.
-- ``epochs`` are by default as many as make a few hundred steps, and at least one.
+- ``epochs`` are by default as many as make 100 to 600 steps, and at least one.
 - ``batch_size`` counts graphs. A batch also stops at about 4,096 nodes, but holds at least one.
 """
 
@@ -32,7 +32,7 @@ from captum_graph.nn._feed import Feed
 
 Encoder = TypeVar("Encoder", bound=nn.Module)
 
-_CONTRASTED = 1024
+_CONTRASTED = 512
 """The most nodes compared in one step of GRACE, whose cost grows with their square."""
 
 
@@ -43,20 +43,21 @@ def pretrain_context_prediction(
     hops: int | None = None,
     epochs: int | None = None,
     batch_size: int = 64,
-    lr: float = 2e-3,
+    lr: float = 5e-4,
     seed: int = 0,
     show_progress: bool | None = None,
 ) -> Encoder:
     """Teach a node's embedding to recognise the ring of graph around it (Hu et al., 2020).
 
     The ring runs from ``hops`` to ``hops + 2`` steps away, and a second encoder reads it. By
-    default ``hops`` is the encoder's ``num_layers``, or else 5.
+    default ``hops`` is 3, or the encoder's ``num_layers`` if that is less. The paper has 5, and
+    two million molecules to learn that harder task from.
 
     Example:
         >>> from captum_graph_pyg import GCNEncoder
         >>> pretrained = pretrain_context_prediction(GCNEncoder(13, 32, 2), dataset, epochs=2)
     """
-    hops = int(getattr(encoder, "num_layers", 5)) if hops is None else hops
+    hops = min(int(getattr(encoder, "num_layers", 3)), 3) if hops is None else hops
     check_positive("hops", hops)
     with _Pretraining.of(encoder, graphs, seed) as run:
         reader, pairs = copy.deepcopy(encoder), 0
@@ -71,7 +72,7 @@ def pretrain_context_prediction(
             logits = z[contexts.centres] @ around.T / z.shape[1] ** 0.5
             return _balanced(logits.diagonal(), logits[~_diagonal(logits)])
 
-        run.train(loss, [reader], epochs, 1500, batch_size, lr, show_progress)
+        run.train(loss, [reader], epochs, 600, batch_size, lr, show_progress)
         if pairs == 0:
             raise InputError(f"no batch has two nodes with others {hops} steps away: lower hops=")
     return encoder
@@ -122,7 +123,7 @@ def pretrain_grace(
             both = torch.cat([run.nodes(encoder, view(graph))[chosen] for _ in range(2)])
             return grace_loss(project(both), temperature)
 
-        run.train(loss, [project.to(sample)], epochs, 200, batch_size, lr, show_progress)
+        run.train(loss, [project.to(sample)], epochs, 400, batch_size, lr, show_progress)
     return encoder
 
 
@@ -140,7 +141,7 @@ def pretrain_autoencoder(
     *,
     epochs: int | None = None,
     batch_size: int = 64,
-    lr: float = 5e-3,
+    lr: float = 1e-3,
     seed: int = 0,
     show_progress: bool | None = None,
 ) -> Encoder:
@@ -165,7 +166,7 @@ def pretrain_autoencoder(
                 *((sources * z.index_select(0, end)).sum(1) for end in (target, other))
             )
 
-        run.train(loss, [], epochs, 200, batch_size, lr, show_progress)
+        run.train(loss, [], epochs, 100, batch_size, lr, show_progress)
     return encoder
 
 

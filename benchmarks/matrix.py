@@ -1,0 +1,145 @@
+"""Every method, fit and metric, on both backends and four kinds of input, with peak memory.
+
+One small graph is timed from its second call. All else includes making the explainer, its
+self-checks, and the batching.
+"""
+
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from benchmarks import batched_peers, data, models, twins
+from benchmarks.record import best_time, markdown, peak_growth
+from captum_graph import attr, metrics
+
+TASK = {"task": "multiclass"}
+SCENES = ("1 molecule", "512 molecules", "128 Cora nodes", "8 DD graphs")
+METHODS = [name for name in attr.__all__ if name != "PoolingAttention"]
+LEARNED = [name for name in METHODS if hasattr(getattr(attr, name), "fit")]
+METRICS = ("fidelity", "fidelity_curve", "robust_fidelity", "node_removal_fidelity", "stability")
+JOBS = (*METHODS, *(f"{name}.fit" for name in LEARNED), *METRICS)
+COALITIONS, FIT_STEPS = 200, 200
+
+
+@dataclass
+class Scene:
+    model: Any
+    inputs: Any
+    index: Any = None
+
+    @property
+    def level(self):
+        return "graph" if self.index is None else "node"
+
+
+@cache
+def scene(name, backend):
+    if backend == "DGL":
+        original = scene(name, "PyG")
+        inputs = original.inputs
+        inputs = (
+            list(map(twins.graph_of, inputs))
+            if isinstance(inputs, list)
+            else twins.graph_of(inputs)
+        )
+        return Scene(twins.Model(original.model).eval(), inputs, original.index)
+    torch.manual_seed(0)
+    if "Cora" in name:
+        model, _, graph = models.node_classifier("Cora", "GCN")
+        return Scene(model, graph, torch.randperm(graph.num_nodes)[:128])
+    if "DD" in name:  # Weights do not affect time.
+        graphs = data.tu("DD")[::150]
+        return Scene(models.GraphModel("GCN", graphs[0].num_features).eval(), graphs)
+    model, graphs, *_ = models.graph_classifier("Mutagenicity", "GCN")
+    return Scene(model, graphs[:512] if "512" in name else graphs[1])
+
+
+def fitted(method, on, steps):
+    kind = getattr(attr, method)
+    if "TAGE" in method:
+        return kind(on.model.encoder, level=on.level, steps=steps).fit(on.inputs)
+    return kind(on.model, level=on.level, steps=steps, **TASK).fit(on.inputs)
+
+
+def ours(job, on, warm):
+    """A function that does the job."""
+    where = {"index": on.index}
+    if job.endswith(".fit"):
+        return partial(fitted, job.removesuffix(".fit"), on, FIT_STEPS)
+    if job == "stability":
+        return partial(metrics.stability, attr.Saliency(on.model), on.inputs, **where)
+    if job in METRICS:
+        scores = attr.Saliency(on.model).attribute(on.inputs, **where)
+        return partial(getattr(metrics, job), on.model, on.inputs, scores, **TASK, **where)
+    if job in LEARNED:
+        where |= {"head": on.model.head, **TASK} if "TAGE" in job else {}
+        return partial(fitted(job, on, 4).attribute, on.inputs, **where)
+    where |= {"n_samples": COALITIONS} if job == "ShapleyValues" else {}
+    make = partial(getattr(attr, job), on.model, **TASK)
+    make = cache(make) if warm else make
+    return lambda: make().attribute(on.inputs, **where)
+
+
+def peer(job, on):
+    """A function that does the job, and may return the share of it that it did; or ``None``."""
+    model, run = on.model, None
+    if job in ("Saliency", "InputXGradient", "GuidedBackprop", "IntegratedGradients"):
+        run = batched_peers.captum(job, model)
+    elif job == "GNNExplainer":
+        run = batched_peers.gnn_explainer(model, sample=4)
+    elif job == "Occlusion" and on.index is None:
+        run = batched_peers.occlusion(model)
+    elif job == "ShapleyValues":
+        run = batched_peers.coalitions(model, COALITIONS if on.index is None else 10)
+        if on.index is not None:
+            return lambda: run(on.inputs, on.index) or 10 / COALITIONS
+    elif job == "fidelity":
+        run = batched_peers.fidelity(model)
+    elif job.startswith("PGExplainer") and on.index is None:
+        fit, run = batched_peers.pg_explainer(model)
+        graphs = batched_peers.examples(on.inputs, None)
+        if job.endswith(".fit"):
+            return partial(fit, graphs, FIT_STEPS, 32)
+        fit(graphs[:1], 1, 1)
+    return run and partial(run, on.inputs, on.index)
+
+
+def measure(job, name):
+    row = {}
+    for backend in ("PyG", "DGL"):
+        run = ours(job, scene(name, backend), warm=name == "1 molecule")
+        (_, row[backend]), growth = peak_growth(best_time, run)
+        row["MiB"] = max(row.get("MiB", 0), growth)
+    if run := peer(job, scene(name, "PyG")):
+        (share, seconds), row["peer MiB"] = peak_growth(best_time, run)
+        row["peer"] = seconds / (share if isinstance(share, float) else 1)
+    return row
+
+
+def run(record):
+    for name in SCENES:
+        for job in JOBS:
+            if not (job.endswith(".fit") and name == "1 molecule"):
+                record.measure((job, name), measure, job, name)
+
+
+def report(rows):
+    def milliseconds(seconds):
+        return f"{1e3 * seconds:.1f}" if seconds < 0.1 else f"{1e3 * seconds:,.0f}"
+
+    def line(job, row):
+        cells = [job, milliseconds(row["PyG"]), milliseconds(row["DGL"]), f"{row['MiB']:.0f}"]
+        if "peer" not in row:
+            return [*cells, "", "", ""]
+        ratio = f"{row['peer'] / row['PyG']:.3g}x"
+        return [*cells, milliseconds(row["peer"]), f"{row['peer MiB']:.0f}", ratio]
+
+    header = ["On PyG (ms)", "On DGL (ms)", "Peak (MiB)", "Peer (ms)", "Its peak", "Ratio"]
+    return "\n".join(
+        markdown(
+            [name, *header], [line(job, rows[job, name]) for job in JOBS if (job, name) in rows]
+        )
+        for name in SCENES
+    )
