@@ -1,6 +1,5 @@
 """Papers' classes and authorship links on ACM, with the same weights on both backends."""
 
-
 import torch
 import torch.nn.functional as F
 from torch import nn

@@ -4,6 +4,7 @@ One small graph is timed from its second call. All else includes making the expl
 self-checks, and the batching.
 """
 
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -37,14 +38,11 @@ class Scene:
 @cache
 def scene(name, backend):
     if backend == "DGL":
-        original = scene(name, "PyG")
-        inputs = original.inputs
+        on, convert = scene(name, "PyG"), partial(twins.graph_of, loops=False)
         inputs = (
-            list(map(twins.graph_of, inputs))
-            if isinstance(inputs, list)
-            else twins.graph_of(inputs)
+            list(map(convert, on.inputs)) if isinstance(on.inputs, list) else convert(on.inputs)
         )
-        return Scene(twins.Model(original.model).eval(), inputs, original.index)
+        return Scene(twins.Model(on.model, adds_loops=True).eval(), inputs, on.index)
     torch.manual_seed(0)
     if "Cora" in name:
         model, _, graph = models.node_classifier("Cora", "GCN")
@@ -84,7 +82,7 @@ def ours(job, on, warm):
 
 def peer(job, on):
     """A function that does the job, and may return the share of it that it did; or ``None``."""
-    model, run = on.model, None
+    model, run = deepcopy(on.model), None  # PyG's explainers leave state on a model.
     if job in ("Saliency", "InputXGradient", "GuidedBackprop", "IntegratedGradients"):
         run = batched_peers.captum(job, model)
     elif job == "GNNExplainer":

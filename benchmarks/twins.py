@@ -6,16 +6,18 @@ from dgl.ops import segment_reduce
 from torch import nn
 
 
-def graph_of(graph):
-    """Self-loops are in the graph, as DGL's layers and explainers expect."""
-    twin = dgl.graph(tuple(graph.edge_index), num_nodes=graph.num_nodes).add_self_loop()
+def graph_of(graph, loops=True):
+    """DGL's own explainers need self-loops in the graph. Else the model adds them, as in PyG."""
+    twin = dgl.graph(tuple(graph.edge_index), num_nodes=graph.num_nodes)
+    twin = twin.add_self_loop() if loops else twin
     twin.ndata["feat"] = graph.x
     return twin
 
 
 class NodeEncoder(nn.Module):
-    def __init__(self, encoder):
+    def __init__(self, encoder, adds_loops=False):
         super().__init__()
+        self.adds_loops = adds_loops
         self.layers = nn.ModuleList(
             GraphConv(layer.in_channels, layer.out_channels, allow_zero_in_degree=True)
             for layer in encoder.layers
@@ -24,6 +26,7 @@ class NodeEncoder(nn.Module):
             own.load_state_dict({"weight": layer.lin.weight.T, "bias": layer.bias})
 
     def forward(self, graph, feat, eweight=None):
+        graph = graph.add_self_loop() if self.adds_loops else graph
         for layer in self.layers[:-1]:
             feat = layer(graph, feat, edge_weight=eweight).relu()
         return self.layers[-1](graph, feat, edge_weight=eweight)
@@ -35,10 +38,10 @@ class GraphEncoder(NodeEncoder):
 
 
 class Model(nn.Module):
-    def __init__(self, model):
+    def __init__(self, model, adds_loops=False):
         super().__init__()
         pooled = type(model.encoder).__name__ == "GraphEncoder"
-        self.encoder = (GraphEncoder if pooled else NodeEncoder)(model.encoder)
+        self.encoder = (GraphEncoder if pooled else NodeEncoder)(model.encoder, adds_loops)
         self.head = model.head
 
     def forward(self, graph, feat):

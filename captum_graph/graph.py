@@ -72,6 +72,7 @@ class Graph:
         edge_indices: One ``[2, E]`` int64 tensor per edge type, numbered within node types.
         origins: For each graph in the union, the user's object and its position there.
         batch: The graph of each node, by flat id; ``None`` for a single graph.
+        copied: Whether the fields are our own copies, and not the user's tensors.
     """
 
     schema: Schema
@@ -80,6 +81,7 @@ class Graph:
     fields: dict[Field, Tensor]
     origins: Sequence[tuple[Any, int]]
     batch: Tensor | None = None
+    copied: bool = False
 
     @property
     def num_graphs(self) -> int:
@@ -93,7 +95,7 @@ class Graph:
     def num_edges(self) -> int:
         return sum(self.edge_counts)
 
-    @property
+    @cached_property
     def edge_counts(self) -> tuple[int, ...]:
         return tuple(index.shape[1] for index in self.edge_indices)
 
@@ -180,6 +182,7 @@ class Graph:
             {f: value.index_select(0, rows[f.side][f.type]) for f, value in self.fields.items()},
             origins,
             batch,
+            copied=True,
         )
         if len(self.node_counts) == 1:
             return taken
@@ -241,4 +244,5 @@ def union(graphs: Sequence[Graph]) -> Graph:
         {field: torch.cat([graph.fields[field] for graph in graphs]) for field in schema.fields},
         [origin for graph in graphs for origin in graph.origins],
         batch,
+        copied=True,
     )

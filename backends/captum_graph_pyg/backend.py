@@ -54,7 +54,7 @@ class PyGBackend(Backend):
                 raise InputError(
                     f"{schema.label(field)} {found} on a graph with {counts[side][t]} {side}s"
                 )
-            fields[field] = value.detach()
+            fields[field] = value.detach() if value.requires_grad else value
         graphs, batch = 1, None
         vectors = [store.get("batch") for store in typed["node"]]
         # A sampler's batch is one graph, even when it tells its seed nodes apart.
@@ -193,7 +193,7 @@ def _count_nodes(store: Any) -> int:
     x = store.get("x")
     if isinstance(x, Tensor) and x.layout != torch.strided:
         raise InputError("x is a sparse tensor: pass x.to_dense()")
-    return int(store.num_nodes or 0) if x is None else len(x)
+    return int(store.num_nodes or 0) if x is None else x.shape[0]
 
 
 def _adjacency(graph: Graph, t: int, adjacency: Adjacency) -> Tensor:

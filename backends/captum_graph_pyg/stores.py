@@ -105,7 +105,11 @@ def edges_of(store: Any, adjacency: Adjacency) -> tuple[Tensor, Tensor | None]:
     if not isinstance(matrix, Tensor) or matrix.layout != adjacency.layout:
         raise InputError(f"a graph lacks the {adjacency.name} that the first one has")
     if matrix.layout == torch.strided:
-        if matrix.dim() != 2 or len(matrix) != 2 or (matrix.is_floating_point() and matrix.numel()):
+        if (
+            matrix.dim() != 2
+            or matrix.shape[0] != 2
+            or (matrix.is_floating_point() and matrix.numel())
+        ):
             raise InputError(
                 f"edge_index must be integers of shape [2, E], not {matrix.dtype} of shape "
                 f"{list(matrix.shape)}"

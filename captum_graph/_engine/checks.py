@@ -11,6 +11,7 @@ from torch import Tensor
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.runner import Masking, Runner
 from captum_graph._engine.survey import Profile, agree
+from captum_graph._ragged import starts_of
 from captum_graph.errors import CaptumGraphWarning, SlowPathWarning, UnsupportedModelError
 
 _DELETION_RATES = (0.5, 0.15, 0.85, 0.5, 0.3, 0.7)
@@ -34,7 +35,7 @@ def chance(count: int, seed: int, device: torch.device) -> Tensor:
     return torch.rand(count, generator=torch.Generator().manual_seed(seed)).to(device)
 
 
-def deletable(examples: Examples, rate: float, seed: int) -> Tensor:
+def deletable(examples: Examples, rate: float | Tensor, seed: int) -> Tensor:
     """A random choice among the explained edges."""
     draws = chance(examples.graph.num_edges, seed, examples.graph.device)
     return (draws < rate) & (examples.edge_place >= 0)
@@ -45,35 +46,50 @@ def check_masks(runner: Runner, profile: Profile, examples: Examples, masking: M
     """Raise unless a 0/1 mask equals deletion. Runs again when a new kind of edge turns up."""
     if examples.num_units == 0:
         return
-    traits = _traits(examples)
-    if traits <= profile.passed:
+    traits = {
+        name: shown for name, shown in _traits(examples).items() if name not in profile.passed
+    }
+    if not traits:
         return
+    examples = _witnesses(examples, list(traits.values()))
     problem = _mask_problem(runner, profile, examples)
     if problem and masking == "message" and _messages_are_covered(runner, profile, examples):
         problem = None
     if problem:
         raise UnsupportedModelError(f"{problem}. {_INSTEAD}")
-    profile.passed |= traits
+    profile.passed.update(traits)
 
 
-def _traits(examples: Examples) -> set[str]:
+def _traits(examples: Examples) -> dict[str, Tensor]:
+    """What is special about these edges, and for each trait some edges that show it."""
     source, target = examples.graph.ends
-    keys = source * examples.graph.num_nodes + target
-    found = {
-        "edges": True,
-        "several edges": examples.num_units >= 8,
-        "many edges": examples.num_units >= _MANY_EDGES,
-        "loops": (source == target).any(),
-        "parallel edges": len(keys.unique()) < len(keys),
+    keys, order = (source * examples.graph.num_nodes + target).sort()
+    sizes = {"edges": 1, "several edges": 8, "many edges": _MANY_EDGES}
+    kinds = {
+        "loops": (source == target).nonzero()[:, 0],
+        "parallel edges": order[1:][keys.diff() == 0],
     }
-    return {trait for trait, present in found.items() if present}
+    found = {name: order[:0] for name, least in sizes.items() if examples.num_units >= least}
+    return found | {name: edges for name, edges in kinds.items() if len(edges) > 0}
+
+
+def _witnesses(examples: Examples, edges: list[Tensor]) -> Examples:
+    """A few of the examples: enough for many edges, and those that hold some of ``edges``."""
+    if examples.graph.num_graphs != examples.size or examples.num_units < 4 * _MANY_EDGES:
+        return examples
+    enough = (starts_of(examples.unit_counts) < _MANY_EDGES) & (examples.unit_counts > 0)
+    special = examples.edge_owner[torch.cat([some[:16] for some in edges])]
+    return examples.select(enough.index_fill(0, special, True).nonzero().squeeze(1))
 
 
 def _mask_problem(runner: Runner, profile: Profile, examples: Examples) -> str | None:
-    rates = _DELETION_RATES[:2] if examples.num_units >= _MANY_EDGES else _DELETION_RATES
-    scale, failure, compared = runner.outputs(examples), None, False
-    for seed, rate in enumerate(rates):
-        deleted = deletable(examples, rate, seed)
+    rates = examples.graph.ends.new_tensor(_DELETION_RATES, dtype=torch.float32)
+    trials = len(rates) if examples.num_units < _MANY_EDGES else 2 if examples.size < 4 else 1
+    failure, compared, scale = None, False, examples.known_outputs
+    if scale is None and examples.size < 4:
+        scale = runner.outputs(examples)
+    for seed in range(trials):
+        deleted = deletable(examples, rates[(examples.edge_owner + seed) % len(rates)], seed)
         try:
             expected = runner.outputs(examples.without(deleted))
         except Exception as error:
@@ -83,7 +99,7 @@ def _mask_problem(runner: Runner, profile: Profile, examples: Examples) -> str |
             masked = runner.outputs(examples, (~deleted).to(profile.dtype), sanitise=True)
         except Exception as error:
             return f"masks cannot follow this model's edges ({type(error).__name__}: {error})"
-        if not agree(masked, expected, torch.cat([scale, expected])):
+        if not agree(masked, expected, expected if scale is None else torch.cat([scale, expected])):
             gap = float((masked - expected).abs().max())
             return (
                 f"masks cannot follow this model's edges: a 0/1 mask is off by {gap:.2g} from "
@@ -130,7 +146,7 @@ def check_unions(runner: Runner, profile: Profile, examples: Examples) -> bool:
     if runner.level == "rows" or examples.graph.num_graphs != examples.size:
         return False
     sizes = examples.node_owner.bincount(minlength=examples.size)
-    chosen = torch.stack([sizes.argmin(), sizes.argmax(), sizes.new_tensor(examples.size // 2)])
+    chosen = sizes.argsort(stable=True)[[examples.size // 4, 3 * examples.size // 4]]
     try:
         sample = examples.select(chosen)
         # Copies of one graph would hide statistics that are taken over the batch.

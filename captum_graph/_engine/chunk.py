@@ -20,6 +20,7 @@ from captum_graph._engine.variables import Variables, Wrt
 from captum_graph._ragged import sum_by
 from captum_graph._replay import Tape, optimise, record
 from captum_graph.errors import CaptumGraphWarning, InputError, UnsupportedModelError
+from captum_graph.masking.primitives import is_finite
 
 Model = Callable[[Tensor], Tensor]
 
@@ -136,10 +137,14 @@ class Chunk:
         return Variables(self.job, examples, self.variables.wrt).outputs
 
     def deleting_model(self, calls: int = 1, copies: int = 1) -> Model:
-        """As ``model``, for points whose masks are 0 or 1. It works where masks cannot follow."""
+        """As ``model``, for a point or rows of them, whose masks are 0 or 1.
+
+        It works where masks cannot follow.
+        """
         variables, job = self._repeated(copies), self.job
         if variables.wrt != ("edges",) or job.subject.masking == "message":
-            return torch.no_grad()(self.model(calls, copies, sanitise="edges" in variables.wrt))
+            model = self.model(calls, copies, sanitise="edges" in variables.wrt)
+            return torch.no_grad()(partial(_for_each, model))
         tape = None
         if calls >= _CALLS_WORTH_RECORDING and "masks fail" not in job.profile.passed:
             try:
@@ -147,16 +152,21 @@ class Chunk:
             except UnsupportedModelError:
                 job.profile.passed.add("masks fail")
 
-        @torch.no_grad()
-        def outputs(point: Tensor) -> Tensor:
-            # Replaying a mask that was shown to equal deletion is several times faster.
-            if isinstance(tape, Tape) and (masked := tape(point)).isfinite().all():
-                return masked
+        def deleted(point: Tensor) -> Tensor:
             examples = variables.examples
             try:
                 return job.runner.outputs(examples.without(examples.on_edges(point == 0, False)))
+            except torch.cuda.OutOfMemoryError:
+                raise
             except (IndexError, RuntimeError, ValueError) as error:
                 raise checks.deletion_error(error) from error
+
+        @torch.no_grad()
+        def outputs(points: Tensor) -> Tensor:
+            # Replaying a mask that was shown to equal deletion is several times faster.
+            if isinstance(tape, Tape) and is_finite(masked := _for_each(tape, points)):
+                return masked
+            return _for_each(deleted, points)
 
         return outputs
 
@@ -272,3 +282,7 @@ class Chunk:
                 "If it should, check that the model reads the graph that it is given",
                 CaptumGraphWarning,
             )
+
+
+def _for_each(model: Model, points: Tensor) -> Tensor:
+    return model(points) if points.dim() == 1 else torch.stack([model(point) for point in points])

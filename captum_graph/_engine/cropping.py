@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -37,11 +37,12 @@ def crops(job: Job, graph: Graph, types: tuple[int, ...], focus: Tensor) -> Iter
         if context is not Context.WHOLE and expected is None:
             expected = _whole_outputs(job, on_whole_graph(graph, focus, types))
         for part in _parts(job, index, focus, done, context):
-            if (
-                expected is not None
-                and context is not Context.WHOLE
-                and not _reproduces(job, part, expected, done)
-            ):
+            try:
+                right = context is Context.WHOLE or _reproduces(job, part, expected, done)
+            except torch.cuda.OutOfMemoryError:
+                job.shrink(part)
+                break
+            if not right:
                 profile.context[types] = Context(context + 1)
                 if context + 1 == Context.WHOLE:  # So the measured reach was too short.
                     index.reach = profile.reach[types] = replace(index.reach, hops=None)
@@ -74,9 +75,11 @@ def _whole_outputs(job: Job, whole: Examples) -> Tensor:
 
 
 @torch.no_grad()
-def _reproduces(job: Job, part: Examples, expected: Tensor, start: int) -> bool:
+def _reproduces(job: Job, part: Examples, expected: Any, start: int) -> bool:
     try:
         actual = job.runner.outputs(part)
+    except torch.cuda.OutOfMemoryError:
+        raise
     except Exception:
         return False
     part.remember(actual)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,17 +20,19 @@ from captum_graph._engine.memory import check_pass, free_memory
 from captum_graph._engine.neighbourhoods import Context, Reach
 from captum_graph._engine.reach import measure_reach, on_whole_graph
 from captum_graph._engine.request import Request, Subject
-from captum_graph._engine.runner import Level, Runner, private_copy
+from captum_graph._engine.runner import Level, Runner
 from captum_graph._engine.survey import Profile, survey
 from captum_graph._engine.ties import find_partners, number_units
 from captum_graph._progress import progress
-from captum_graph.errors import InputError
+from captum_graph.errors import InputError, TooLargeError
 from captum_graph.graph import Graph
 
 _CPU_CHUNK_ELEMENTS = 2**21
 """Nodes and edges times the model's width. Beyond it, a layer's tensors fall out of the cache."""
 
 _UNLIMITED = 2**62
+
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -83,6 +85,7 @@ class Job:
     ) -> None:
         self.subject, self.request, self.inputs, self.runner = subject, request, inputs, runner
         self.focus: Focus | None = None
+        self._ceiling = _UNLIMITED
         self.viewer: Any = None
         """Kept here by the methods that read node embeddings."""
         self._whole_output: tuple[Graph, Any] | None = None
@@ -101,6 +104,8 @@ class Job:
         validated_union(
             [self.sample], [f for f in self.profile.read if f not in features], position
         )
+
+        runner.reads_only, runner.fusion = self.profile.reads_only, self.profile.fusion
 
     def _profile(self, sample: Graph) -> Profile:
         runner = self.runner
@@ -150,19 +155,42 @@ class Job:
         """A node-level model's output on the graph as it is."""
         if self._whole_output is None or self._whole_output[0] is not graph:
             with torch.no_grad():
-                self._whole_output = (graph, self.runner.call(private_copy(graph)))
+                self._whole_output = (graph, self.runner.on_copy(graph))
         return self._whole_output[1]
 
     @property
     def budget(self) -> int:
         """The nodes and edges in one pass."""
-        if self.request.internal_batch_size is not None:
-            return _UNLIMITED
-        if self.sample.device.type == "cuda":
-            return max(1, int(free_memory(self.sample.device) / 8 / self.profile.bytes_per_row))
         # Of a neighbourhood, most rows are only there as context, and replays leave them out.
         slack = 4 if self.runner.level in ("node", "link") else 1
-        return _CPU_CHUNK_ELEMENTS * slack // self.profile.width
+        rows = _CPU_CHUNK_ELEMENTS * slack // self.profile.width
+        if self.request.internal_batch_size is not None:
+            rows = _UNLIMITED
+        elif self.sample.device.type == "cuda":
+            rows = int(free_memory(self.sample.device) / 8 / max(self.profile.bytes_per_row, 1))
+        return max(1, min(rows, self._ceiling))
+
+    def shrink(self, examples: Examples) -> None:
+        """Halve the passes from now on, because these examples ran out of memory."""
+        if examples.size == 1 and self.budget < 2 * examples.cost:
+            raise TooLargeError(
+                f"one example, with {examples.cost:,} nodes and edges, does not fit in the memory "
+                f"of {examples.graph.device}: leave it out, or run it on the CPU"
+            )
+        # A lone example may have shared its pass with up to a thousand copies of itself.
+        self._ceiling = min(self.budget, examples.cost * (1024 if examples.size == 1 else 1)) // 2
+
+    def map(self, work: Callable[[Examples], Result]) -> Iterator[Result]:
+        """``work`` on all the examples in order, in smaller parts after running out of memory."""
+        for part in self.examples():
+            pending = [part]
+            while pending:
+                examples = pending.pop()
+                with suppress(torch.cuda.OutOfMemoryError):
+                    yield work(examples)
+                    continue
+                self.shrink(examples)
+                pending += reversed(list(examples.split(self.budget, self.most)))
 
     @property
     def most(self) -> int:

@@ -33,9 +33,9 @@ class Ladder:
         same_size: Keep the node counts, for a model that holds a parameter per node.
     """
 
-    def __init__(self, graph: Graph, same_size: bool = False) -> None:
+    def __init__(self, graph: Graph, same_size: bool = False, depth: int = MAX_HOPS + 1) -> None:
         generator, device = torch.Generator().manual_seed(0), graph.device
-        self.depth = MAX_HOPS + 1
+        self.depth = depth
         if same_size:
             self.depth = min(self.depth, (min(filter(None, graph.node_counts)) // _LANES - 1) // 2)
         self.used = (2 * self.depth + 1) * _LANES

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -15,8 +15,10 @@ from captum_graph._engine.examples import Examples
 from captum_graph._engine.guard import Guard
 from captum_graph._engine.probabilities import as_logits
 from captum_graph._engine.tasks import Task
+from captum_graph._replay.deferred import DeferredGathers
+from captum_graph._replay.tape import map_leaves
 from captum_graph.backend import Backend
-from captum_graph.errors import BindingError, InputError
+from captum_graph.errors import BindingError, InputError, UnsupportedModelError
 from captum_graph.graph import Field, Graph, join
 from captum_graph.masking import CodeGates, EdgeMasks
 
@@ -24,6 +26,31 @@ Level = Literal["graph", "node", "link", "rows"]
 """What the model returns a row for. ``"rows"`` is Captum's way: whatever comes, summed."""
 
 Masking = Literal["delete", "message"]
+
+_FUSED_FROM = 2**18
+"""Edges times the model's width. Below it, sorting the edges costs more than fusing saves."""
+
+
+@dataclass
+class Fusion:
+    """Defers the gathers of large passes on the CPU, until that once fails on the model."""
+
+    width: int
+    works: bool = True
+
+    def run(self, attempt: Callable[[DeferredGathers | None], Any], graph: Graph) -> Any:
+        if (
+            self.works
+            and graph.num_edges * self.width >= _FUSED_FROM
+            and graph.device.type == "cpu"
+        ):
+            deferred = DeferredGathers()
+            with suppress(Exception):  # If the fault is not ours, the plain pass raises it.
+                output = map_leaves(deferred.resolve, attempt(deferred))
+                if not deferred.lost(output):
+                    return output
+            self.works = False
+        return attempt(None)
 
 
 @dataclass
@@ -34,6 +61,11 @@ class Runner:
     level: Level
     guard: Guard
     task: Task
+    reads_only: bool = False
+    """Whether the model is known to leave its input features alone."""
+    fusion: Fusion | None = None
+    passes: int = 0
+    """How often the model has been called. Hooks tell by it that a pass has started again."""
 
     def call(
         self,
@@ -41,12 +73,16 @@ class Runner:
         links: Tensor | None = None,
         masks: EdgeMasks | None = None,
         gates: CodeGates | None = None,
+        deferred: DeferredGathers | None = None,
     ) -> Any:
         """One pass on the graph as it is. The model may write to it."""
+        self.passes += 1
         if masks is None and self.backend.masks_empty_relations and 0 in graph.edge_counts:
             masks = EdgeMasks(torch.ones(graph.num_edges, device=graph.device), None, False)
         with ExitStack() as stack:
             stack.enter_context(self.guard.watching())
+            if deferred is not None:
+                stack.enter_context(deferred)
             if masks is not None:
                 masks.follow(graph.edge_indices)
                 stack.enter_context(self.backend.masking(masks, self.guard.modules))
@@ -56,6 +92,32 @@ class Runner:
             if gates is not None:
                 stack.enter_context(gates)
             return as_logits(self.task, lambda: self.model(*args, **kwargs))
+
+    def on_copy(
+        self,
+        graph: Graph,
+        links: Tensor | None = None,
+        masks: EdgeMasks | None = None,
+        fields: Mapping[Field, Tensor] | None = None,
+        gates: Mapping[Field, Tensor] | None = None,
+    ) -> Any:
+        """One pass that leaves the graph alone, with fields replaced or gated."""
+        shared = self.reads_only and graph.copied and not gates
+
+        def attempt(deferred: DeferredGathers | None) -> Any:
+            copy, code_gates = private_copy(graph, fields, shared), CodeGates()
+            for field, gate in (gates or {}).items():
+                code_gates.follow(copy.fields[field], gate)
+            versions = [value._version for value in copy.fields.values()]
+            output = self.call(copy, links, masks, code_gates if gates else None, deferred)
+            if shared and versions != [value._version for value in copy.fields.values()]:
+                raise UnsupportedModelError(
+                    "the model writes to its input features on some graphs, but not on others: "
+                    "clone them first"
+                )
+            return output
+
+        return attempt(None) if self.fusion is None else self.fusion.run(attempt, graph)
 
     def outputs(
         self,
@@ -68,7 +130,6 @@ class Runner:
         sanitise: bool = False,
     ) -> Tensor:
         """``[examples, columns]``, with one mask value per edge, and fields replaced or gated."""
-        graph = private_copy(examples.graph, fields)
         weights, scales = (mask, None) if masking == "delete" else (None, mask)
         if weights is not None:
             weights = weights.clamp(min=0)
@@ -77,11 +138,8 @@ class Runner:
         masks = None
         if weights is not None or scales is not None:
             masks = EdgeMasks(weights, scales, sanitise)
-        code_gates = CodeGates() if gates else None
-        for field, gate in (gates or {}).items():
-            assert code_gates is not None
-            code_gates.follow(graph.fields[field], gate)
-        return self.rows(self.call(graph, self.links(examples), masks, code_gates), examples)
+        output = self.on_copy(examples.graph, self.links(examples), masks, fields, gates)
+        return self.rows(output, examples)
 
     def links(self, examples: Examples) -> Tensor | None:
         return local_focus(examples) if self.level == "link" else None
@@ -133,13 +191,15 @@ class Runner:
         )
 
 
-def private_copy(graph: Graph, fields: Mapping[Field, Tensor] | None = None) -> Graph:
-    """Models write to their inputs, so each pass gets its own."""
+def private_copy(
+    graph: Graph, fields: Mapping[Field, Tensor] | None = None, shared: bool = False
+) -> Graph:
+    """Models write to their inputs, so each pass gets its own, unless fields can be ``shared``."""
     values = {**graph.fields, **(fields or {})}
     return replace(
         graph,
         edge_indices=tuple(index.clone() for index in graph.edge_indices),
-        fields={field: value.clone() for field, value in values.items()},
+        fields=values if shared else {field: value.clone() for field, value in values.items()},
     )
 
 

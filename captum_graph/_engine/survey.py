@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from torch.overrides import TorchFunctionMode
 
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.neighbourhoods import Context, Reach
-from captum_graph._engine.runner import Runner, per_node_error, private_copy
+from captum_graph._engine.runner import Fusion, Runner, per_node_error, private_copy
 from captum_graph._replay.tape import leaves
 from captum_graph.errors import InputError, UnsupportedModelError
 from captum_graph.graph import Field, Schema
+from captum_graph.masking.primitives import METADATA
 
 
 @dataclass
@@ -34,6 +36,8 @@ class Profile:
     """The widest row that it computes for a node or an edge."""
     bytes_per_row: float
     """What a pass allocates, per node or edge."""
+    reads_only: bool
+    """Whether it leaves its input features alone."""
     reach: dict[tuple[int, ...], Reach] = field(default_factory=dict)
     context: dict[tuple[int, ...], Context] = field(default_factory=dict)
     batchable: bool = True
@@ -43,25 +47,32 @@ class Profile:
     codes: dict[Field, Tensor] | None = None
     taps: dict[Any, Any] = field(default_factory=dict)
 
+    @cached_property
+    def fusion(self) -> Fusion:
+        return Fusion(self.width)
+
 
 class _Watcher(TorchFunctionMode):
     def __init__(self, row_counts: set[int]) -> None:
         super().__init__()
         self.row_counts = row_counts
         self.used: set[int] = set()
-        self.width = self.bytes = 0
+        self.widths: set[int] = set()
+        self.bytes = 0
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func in METADATA:
+            return result
         if isinstance(result, (Tensor, tuple)) and func.__name__ not in ("__get__", "size"):
             self.used.update(map(id, leaves((args, kwargs))))
         dense = isinstance(result, Tensor) and result.layout == torch.strided
         if dense and result._base is None and not any(result is value for value in args):
             self.bytes += result.nbytes
             if result.dim() > 1 and len(result) in self.row_counts and len(result) > 0:
-                self.width = max(self.width, result.numel() // len(result))
+                self.widths.add(result.numel() // len(result))
         return result
 
 
@@ -94,14 +105,21 @@ def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
     if scripted or not read:  # The model works out of sight.
         read = [f for f in graph.fields if f.name in runner.backend.feature_names[f.side]]
     features = [graph.fields[f][0].numel() for f in read if len(graph.fields[f])]
+    widths = watcher.widths | set(features)
     profile = Profile(
         schema=_least_schema(runner, sample, rows),
         modules=modules,
         read=read,
         weights=[tensor for key, tensor in owned.items() if scripted or key in watcher.used],
         dtype=rows.dtype,
-        width=max(watcher.width, max(features, default=0) // 16, 16),
+        # Wide input features are projected once, so they count for little.
+        width=max([*(w // 16 if w > 256 and w in features else w for w in widths), 16]),
         bytes_per_row=watcher.bytes / max(sample.cost, 1),
+        reads_only=all(
+            value._version == 0 and torch.equal(value, sample.graph.fields[field])
+            for field, value in graph.fields.items()
+            if field in read
+        ),
     )
     return profile, output
 

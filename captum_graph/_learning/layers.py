@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from captum_graph._engine.job import Job
 from captum_graph._engine.reach import Ladder
-from captum_graph._engine.runner import private_copy
+from captum_graph._engine.runner import Runner, private_copy
 from captum_graph.errors import InputError
 from captum_graph.graph import Graph, join
 
@@ -30,14 +30,16 @@ class Tap:
 
 @contextmanager
 def listening(
-    modules: Sequence[nn.Module], heard: Callable[[nn.Module, int, Any], Any]
+    runner: Runner, modules: Sequence[nn.Module], heard: Callable[[nn.Module, int, Any], Any]
 ) -> Iterator[None]:
     """Report each module's outputs, with the number of its call. ``heard`` may replace them."""
-    calls: Counter[nn.Module] = Counter()
+    calls: Counter[tuple[nn.Module, int]] = Counter()
 
     def hook(module: nn.Module, _: Any, output: Any) -> Any:
-        changed = heard(module, calls[module], output[0] if isinstance(output, tuple) else output)
-        calls[module] += 1
+        changed = heard(
+            module, calls[module, runner.passes], output[0] if isinstance(output, tuple) else output
+        )
+        calls[module, runner.passes] += 1
         return (
             (changed, *output[1:]) if changed is not None and isinstance(output, tuple) else changed
         )
@@ -65,7 +67,7 @@ def find_taps(job: Job, layer: nn.Module | None, most: int, optional: bool) -> l
     if layer is not None and not isinstance(layer, nn.Module):
         raise InputError(f"layer must be a module of the model, not {type(layer).__name__}")
     try:
-        found = _node_outputs(job, Ladder(job.sample).graph)
+        found = _node_outputs(job, Ladder(job.sample, depth=4).graph)
     except Exception:  # The model is tied to its own graph.
         found = _node_outputs(job, job.sample)
     taps = []
@@ -95,7 +97,7 @@ def _node_outputs(job: Job, graph: Graph) -> list[tuple[Tap, int]]:
             if rows is not None and len(rows) > 0:
                 found.append((Tap(module, call, node_type), rows[0].numel()))
 
-    with listening(job.profile.modules, heard):
+    with listening(job.runner, job.profile.modules, heard):
         job.runner.call(private_copy(graph), any_link(job, graph))
     return found
 
@@ -105,7 +107,7 @@ def any_link(job: Job, graph: Graph) -> Tensor | None:
 
 
 @contextmanager
-def tapping(taps: Sequence[Tap], graph: Graph) -> Iterator[dict[Tap, Tensor]]:
+def tapping(runner: Runner, taps: Sequence[Tap], graph: Graph) -> Iterator[dict[Tap, Tensor]]:
     """The taps' rows, filled in by a pass on ``graph``. Its output is differentiable in them."""
     rows: dict[Tap, Tensor] = {}
 
@@ -126,7 +128,7 @@ def tapping(taps: Sequence[Tap], graph: Graph) -> Iterator[dict[Tap, Tensor]]:
                 output = {**output, name: copy} if isinstance(output, Mapping) else copy
         return output
 
-    with listening([tap.module for tap in taps], heard):
+    with listening(runner, [tap.module for tap in taps], heard):
         yield rows
 
 

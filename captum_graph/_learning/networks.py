@@ -114,13 +114,14 @@ class EdgeNetwork(nn.Module):
             + self.context.weight[:, 0]
         )
         target = target + context.index_select(0, view.node_owner)
-        first = source.index_select(0, view.ends[0]) + target.index_select(0, view.ends[1])
-        structure = view.structure.to(first.dtype)
-        first = first + self.structure(structure)
-        gate = self.gate(structure) + 1
+        structure = view.structure.to(source.dtype)
+        # In place, because fresh memory for each edge's vector costs more than the arithmetic.
+        first = self.structure(structure).add_(source.index_select(0, view.ends[0]))
+        first += target.index_select(0, view.ends[1])
+        gate = self.gate(structure).add_(1)
         if view.flows is not None:
-            gate = gate * (view.flows.sum(1, keepdim=True).sqrt()).to(gate.dtype)
-        hidden = (first + self.hidden(first.relu()).relu()) * gate
+            gate *= view.flows.sum(1, keepdim=True).sqrt().to(gate.dtype)
+        hidden = first.add_(self.hidden(first.relu()).relu_()) * gate
         return view.per_unit(hidden)
 
     def along(self, view: View, hidden: Tensor, direction: Tensor) -> Tensor:

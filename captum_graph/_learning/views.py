@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from captum_graph._engine.chunk import Chunk
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import Job
-from captum_graph._engine.runner import private_copy
 from captum_graph._learning.layers import Tap, any_link, find_taps, pad, stack_types, tapping
 from captum_graph.graph import Graph, join
 
@@ -61,7 +60,7 @@ class View:
     def per_unit(self, values: Tensor) -> Tensor:
         """Average ``[edges, ...]`` over the directions of each unit."""
         sizes = self.chunk.examples.unit_sizes
-        total = values.new_zeros(len(sizes), *values.shape[1:]).index_add(0, self.units, values)
+        total = values.new_zeros(len(sizes), *values.shape[1:]).index_add_(0, self.units, values)
         return total / sizes.view(-1, *[1] * (values.dim() - 1))
 
 
@@ -97,7 +96,7 @@ class Viewer:
         edges = (examples.edge_place >= 0).nonzero().squeeze(1)
         ends, rows, flows = graph.ends[:, edges], None, None
         if examples.focus is None:
-            with tapping(self.taps, graph) as tapped:
+            with tapping(self.job.runner, self.taps, graph) as tapped:
                 examples.remember(self.job.runner.outputs(examples))
             table = stack_types(graph, [(tap.node_type, tapped[tap]) for tap in self.taps])
             context = chunk.outputs if self.reads_output else chunk.outputs[:, :0]
@@ -142,8 +141,8 @@ class Viewer:
                 ]
                 tables.append(stack_types(graph, parts))
             if self.taps:
-                with tapping(self.taps, graph) as tapped:
-                    job.runner.call(private_copy(graph), any_link(job, graph))
+                with tapping(self.job.runner, self.taps, graph) as tapped:
+                    job.runner.on_copy(graph, any_link(job, graph))
                 tables.append(stack_types(graph, [(t.node_type, tapped[t]) for t in self.taps]))
             self._whole = (graph, join(tables, dim=1), tables[0].shape[1])
         return self._whole[1:]

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-import math
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from captum_graph._replay.product import SparseProduct
+from captum_graph._replay.fusion import Fusion, is_uniform, unfused
 from captum_graph._replay.prune import prune
-from captum_graph._replay.tape import Step, Tape, is_position_vector, leaves, map_leaves
+from captum_graph._replay.tape import (
+    Step,
+    Tape,
+    is_position_vector,
+    leaves,
+    map_leaves,
+    summing_index,
+)
 from captum_graph.masking.primitives import weighted_sum
 
 
 def optimise(tape: Tape) -> Tape:
-    tape = tape.rewritten(_simplify).rewritten(_project_first).rewritten(_Sharing())
-    return prune(tape).rewritten(_Fusion()).rewritten(_fold)
+    for rewrite in (unfused, _simplify, _project_first, _Sharing()):
+        tape = tape.rewritten(rewrite)
+    return _in_place(prune(tape).rewritten(Fusion()).rewritten(_fold))
 
 
 def _fold(step: Step) -> Any:
@@ -37,11 +46,7 @@ def _project_first(step: Step) -> Step:
     projected = _project(rows, weight) if weight.shape[1] < weight.shape[0] else None
     if projected is None:
         return step
-    return (
-        projected
-        if bias is None
-        else Step(torch.add, (projected, bias), {}, step.shape, step.dtype)
-    )
+    return projected if bias is None else step.like(torch.add, projected, bias)
 
 
 def _project(rows: Any, weight: Tensor) -> Any:
@@ -53,9 +58,9 @@ def _project(rows: Any, weight: Tensor) -> Any:
     args = list(rows.args)
     if rows.name == "add":
         linear = [0, 1]
-    elif rows.name in ("mul", "div") and _is_uniform(args[1]):
+    elif rows.name in ("mul", "div") and is_uniform(args[1]):
         linear = [0]
-    elif rows.name == "mul" and _is_uniform(args[0]):
+    elif rows.name == "mul" and is_uniform(args[0]):
         linear = [1]
     elif (rows.func is weighted_sum or rows.name == "index_select") and args[1] in (0, -2):
         linear = [0]
@@ -66,11 +71,6 @@ def _project(rows: Any, weight: Tensor) -> Any:
     if rows.kwargs or any(args[position] is None for position in linear):
         return None
     return Step(rows.func, tuple(args), {}, (rows.shape[0], weight.shape[1]), rows.dtype)
-
-
-def _is_uniform(factor: Any) -> bool:
-    """Whether a factor is the same for all channels."""
-    return not isinstance(factor, (Step, Tensor)) or factor.shape[-1:] in ((), (1,))
 
 
 def _simplify(step: Step) -> Step:
@@ -92,11 +92,34 @@ def _simplify(step: Step) -> Step:
         if args[0].shape == step.shape:
             return args[0]
         # Other rewrites may change a layout.
-        return Step(Tensor.reshape, (args[0], step.shape), {}, step.shape, step.dtype)
+        return step.like(Tensor.reshape, args[0], step.shape)
     if name == "__getitem__" and is_position_vector(args[1]):
         index = args[1] % max(args[0].shape[0], 1)
-        return Step(Tensor.index_select, (args[0], 0, index), {}, step.shape, step.dtype)
-    return step
+        return step.like(Tensor.index_select, args[0], 0, index)
+    if (bins := summing_index(name, args, step.kwargs)) is not None:
+        ones = torch.ones(len(bins), dtype=step.dtype, device=bins.device)
+        total = step.like(weighted_sum, args[3], 0, bins, ones, step.shape[0])
+        return _simplify(step.like(torch.add, args[0], total))
+    return _per_head_products(step) or step
+
+
+def _per_head_products(step: Step) -> Step | None:
+    """Attention's ``(x * vectors).sum(-1)`` as one matrix product."""
+    if step.name != "sum" or step.kwargs.get("dim", step.args[-1]) not in (-1, 2):
+        return None
+    product = step.args[0]
+    if not isinstance(product, Step) or product.name != "mul" or len(product.shape) != 3:
+        return None
+    for rows, vectors in (product.args, product.args[::-1]):
+        fits = isinstance(vectors, Tensor) and vectors.shape == (1, *product.shape[1:])
+        if fits and isinstance(rows, Step) and (rows.dtype, vectors.dtype) == (step.dtype,) * 2:
+            if rows.shape != product.shape or step.shape != product.shape[:2]:
+                return None
+            shape = (step.shape[0], vectors.numel())
+            source = rows.args[0] if rows.name == "reshape" else rows
+            flat = _simplify(Step(Tensor.reshape, (source, shape), {}, shape, step.dtype))
+            return step.like(F.linear, flat, torch.block_diag(*vectors[0]))
+    return None
 
 
 class _Sharing:
@@ -126,61 +149,27 @@ def _identity(value: Any) -> Hashable:
     return repr(value) if isinstance(value, (int, float, str, slice)) else id(value)
 
 
-class _Fusion:
-    """Replaces a masked sum of scaled neighbours with a sparse product."""
-
-    def __init__(self) -> None:
-        self._products: dict[Hashable, SparseProduct] = {}
-
-    def __call__(self, step: Step) -> Step:
-        if step.func is not weighted_sum:
-            return step
-        messages, dim, index, weights, size = step.args
-        shape = tuple(messages.shape)
-        if dim != 0 or len(shape) < 2 or shape[-1] < 2 or 0 in shape:
-            return step
-        if step.dtype not in (torch.float32, torch.float64):
-            return step
-        factors = []
-        while (scaled := _split_scale(messages)) is not None:
-            messages, factor = scaled
-            factors.append(factor)
-        dense, column = _split_gather(messages) or (messages, None)
-        heads = math.prod(shape[1:-1])
-        key = (id(index), id(column), size, dense.shape[0], heads)
-        if key not in self._products:
-            column = torch.arange(len(index), device=index.device) if column is None else column
-            head = torch.arange(heads, device=index.device)
-            row, column = ((ends[:, None] * heads + head).flatten() for ends in (index, column))
-            self._products[key] = SparseProduct(row, column, size * heads, dense.shape[0] * heads)
-        arguments = (self._products[key], step.shape, dense, weights, *factors)
-        return Step(_aggregate, arguments, {}, step.shape, step.dtype)
+_FRESH = frozenset("add aggregate batch_norm div index_select linear matmul mm mul sub".split())
+"""Calls that make a new matrix, and whose backward pass does not read it."""
 
 
-def _split_scale(messages: Any) -> tuple[Any, Any] | None:
-    """``messages * factor``, where the factor is the same for all channels."""
-    if isinstance(messages, Step) and messages.name == "mul" and len(messages.args) == 2:
-        for rest, factor in (messages.args, messages.args[::-1]):
-            if not isinstance(rest, (Step, Tensor)) or rest.dtype != messages.dtype:
-                continue
-            if _is_uniform(factor) and rest.shape == messages.shape:
-                return rest, factor
-    return None
-
-
-def _split_gather(messages: Any) -> tuple[Any, Tensor] | None:
-    if isinstance(messages, Step) and messages.name == "index_select" and len(messages.args) == 3:
-        source, dim, index = messages.args
-        if dim % len(source.shape) == 0 and is_position_vector(index):
-            return source, index
-    return None
-
-
-def _aggregate(
-    product: SparseProduct, shape: tuple[int, ...], dense: Tensor, weights: Tensor, *factors: Any
-) -> Tensor:
-    values = weights.view(-1, *[1] * (len(shape) - 1))
-    for factor in factors:
-        values = values * factor
-    values = values.expand(-1, *shape[1:-1], 1).flatten()
-    return product(values, dense.reshape(-1, shape[-1])).view(shape)
+def _in_place(tape: Tape) -> Tape:
+    """Add biases and rectify in place, where nothing else reads the value: it stays in cache."""
+    uses = Counter(source for step in tape.steps for source in step.sources())
+    plan = []
+    for step in tape.steps:
+        if step.name != "relu" and (step.name != "add" or step.kwargs or len(step.args) != 2):
+            continue
+        for args in (step.args[:1],) if step.name == "relu" else (step.args, step.args[::-1]):
+            first = args[0]
+            alone = isinstance(first, Step) and uses[first] == 1 and first.name in _FRESH
+            if (
+                alone
+                and len(step.shape) == 2
+                and (first.shape, first.dtype) == (step.shape, step.dtype)
+            ):
+                plan.append((step, args))
+                break
+    for step, args in plan:
+        step.func, step.args, step.kwargs = getattr(Tensor, f"{step.name}_"), args, {}
+    return Tape(tape.input, tape.output)

@@ -2,41 +2,95 @@
 
 from __future__ import annotations
 
+import math
 import warnings
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import wrap_torch_function
+
+DTYPES = (torch.float32, torch.float64)
 
 
-class SparseProduct:
-    """``out[row[e]] += values[e] * dense[column[e]]``, for a fixed pattern and changing values."""
+class Pattern:
+    """Edges that carry row ``column[e]`` of a table to row ``index[e]`` of the result.
 
-    __name__ = "sparse_product"
+    Each of a row's ``heads`` is a row of its own in the sparse matrix.
+    """
+
+    def __init__(self, index: Tensor, column: Tensor, size: int, rows: int, heads: int) -> None:
+        self.index, self.column, self.heads = index, column, heads
+        self.shape = (size * heads, rows * heads)
+
+    @cached_property
+    def matrix(self) -> _Matrix:
+        head = torch.arange(self.heads, device=self.index.device)
+        row, column = (
+            (e[:, None] * self.heads + head).flatten() for e in (self.index, self.column)
+        )
+        return _Matrix(row, column, *self.shape)
+
+
+class Patterns:
+    """Lets the layers of a model share the sorting of their edges."""
+
+    def __init__(self) -> None:
+        self._known: list[Pattern] = []
+
+    def of(self, index: Tensor, column: Tensor, size: int, table: tuple[int, ...]) -> Pattern:
+        new = Pattern(index, column, size, table[0], math.prod(table[1:-1]))
+        for old in self._known:
+            alike = (old.shape, old.heads) == (new.shape, new.heads)
+            if alike and torch.equal(old.index, index) and torch.equal(old.column, column):
+                return old
+        self._known.append(new)
+        return new
+
+
+@wrap_torch_function(lambda *args: args[1:])  # One step on a replay tape.
+def aggregate(pattern: Pattern, table: Tensor, weights: Tensor, *factors: Any) -> Tensor:
+    """``weighted_sum`` of gathered rows, times factors that are the same for all channels."""
+    values = weights.view(-1, *[1] * (table.dim() - 1)) if factors or pattern.heads > 1 else weights
+    for factor in factors:
+        values = values * factor
+    if pattern.heads > 1:
+        values = values.expand(-1, *table.shape[1:-1], 1)
+    matrix, values = pattern.matrix, values.flatten().to(table.dtype)
+    merged = values.new_zeros(len(matrix.column)).scatter_add(0, matrix.cell_of_entry, values)
+    if table.dim() == 2:
+        return _Product.apply(merged, table.contiguous(), matrix)
+    rows = _Product.apply(merged, table.reshape(-1, table.shape[-1]).contiguous(), matrix)
+    return rows.view(-1, *table.shape[1:])
+
+
+class _Matrix:
+    """The distinct cells of some entries, row by row."""
 
     def __init__(self, row: Tensor, column: Tensor, height: int, width: int) -> None:
         self.shape = (height, width)
-        cells, self.cell_of_entry = (row * width + column).unique(return_inverse=True)
-        row, self.column = cells // width, cells % width
-        self.row_starts = _starts(row, height)
-        self.by_column = self.column.argsort(stable=True)
-        self.transposed_row = row[self.by_column]
-        self.column_starts = _starts(self.column, width)
-        self._pattern: Tensor | None = None
+        shift = width.bit_length()
+        cells, self.cell_of_entry = (row << shift | column).unique(return_inverse=True)
+        self.row, self.column = cells >> shift, cells & (1 << shift) - 1
+        self.row_starts = _starts(self.row, height)
+        self._zeros: dict[torch.dtype, Tensor] = {}
 
-    def __call__(self, values: Tensor, dense: Tensor) -> Tensor:
-        merged = values.new_zeros(len(self.column)).index_add(0, self.cell_of_entry, values)
-        return _Product.apply(merged.to(dense.dtype), dense.contiguous(), self)
+    @cached_property
+    def transposed(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Column by column: where each starts, the cells' rows, and the cells."""
+        order = self.column.argsort(stable=True)
+        return _starts(self.column, self.shape[1]), self.row.index_select(0, order), order
 
-    def pattern(self, like: Tensor) -> Tensor:
-        if self._pattern is None:
+    def zeros(self, like: Tensor) -> Tensor:
+        if like.dtype not in self._zeros:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Torch announces that CSR is in beta.
-                self._pattern = torch.sparse_csr_tensor(
+                self._zeros[like.dtype] = torch.sparse_csr_tensor(
                     self.row_starts, self.column, like.new_zeros(len(self.column)), self.shape
                 )
-        return self._pattern
+        return self._zeros[like.dtype]
 
 
 def _starts(index: Tensor, size: int) -> Tensor:
@@ -44,35 +98,33 @@ def _starts(index: Tensor, size: int) -> Tensor:
 
 
 def _multiply(starts: Tensor, index: Tensor, values: Tensor, dense: Tensor) -> Tensor:
-    # Detached, embedding_bag skips the bookkeeping for its own backward pass.
+    if not torch.is_grad_enabled():  # Detached, embedding_bag skips its own bookkeeping.
+        values, dense = values.detach(), dense.detach()
     return F.embedding_bag(
-        index,
-        dense.detach(),
-        starts,
-        mode="sum",
-        per_sample_weights=values.detach(),
-        include_last_offset=True,
+        index, dense, starts, mode="sum", per_sample_weights=values, include_last_offset=True
     )
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, dense: Tensor, product: SparseProduct) -> Tensor:
-        ctx.product = product
+    def forward(ctx: Any, values: Tensor, dense: Tensor, matrix: _Matrix) -> Tensor:
+        ctx.matrix = matrix
         ctx.save_for_backward(values, dense)
-        return _multiply(product.row_starts, product.column, values, dense)
+        return _multiply(matrix.row_starts, matrix.column, values, dense)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        product, (values, dense) = ctx.product, ctx.saved_tensors
+        matrix, (values, dense) = ctx.matrix, ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative is wanted, which the kernels lack.
+            arriving = gradient[matrix.row]
+            spread = torch.zeros_like(dense).index_add(0, matrix.column, arriving * values[:, None])
+            return (arriving * dense[matrix.column]).sum(1), spread, None
         gradient = gradient.contiguous()
         for_values = for_dense = None
         if ctx.needs_input_grad[0]:
-            pattern = product.pattern(dense)
-            for_values = torch.sparse.sampled_addmm(pattern, gradient, dense.T, beta=0).values()
+            zeros = matrix.zeros(dense)
+            for_values = torch.sparse.sampled_addmm(zeros, gradient, dense.T, beta=0).values()
         if ctx.needs_input_grad[1]:
-            transposed = values.index_select(0, product.by_column)
-            for_dense = _multiply(
-                product.column_starts, product.transposed_row, transposed, gradient
-            )
+            starts, rows, order = matrix.transposed
+            for_dense = _multiply(starts, rows, values.index_select(0, order), gradient)
         return for_values, for_dense, None

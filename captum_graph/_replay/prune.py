@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_graph._replay.tape import Step, Tape, is_position_vector, leaves, map_leaves
+from captum_graph._replay.tape import Step, Tape, is_position_vector, leaves, map_leaves, row_index
 from captum_graph.masking.primitives import along, weighted_sum
 
 _POINTWISE = frozenset(
@@ -51,8 +51,12 @@ def prune(tape: Tape) -> Tape:
     done = {tape.input: tape.input}
 
     def take(value: Any, rows: Tensor) -> Any:
-        if not isinstance(value, Step):
-            return value.index_select(0, rows)
+        if not isinstance(value, Step):  # Left as a step, for a sparse product to take over.
+            shape = (len(rows), *value.shape[1:])
+            gather = Step(Tensor.index_select, (value, 0, rows), {}, shape, value.dtype)
+            return (
+                gather if value.dim() > 1 and value.shape[-1] > 1 else value.index_select(0, rows)
+            )
         held = computed[value]
         positions = rows if held is None else torch.searchsorted(held, rows)
         taken = done[value]
@@ -101,18 +105,11 @@ def _narrow(step: Step, rows: Rows, take: Take) -> Step | None:
     if step.func is weighted_sum and args[1] == 0:
         entries, index = _into(rows, args[2])
         return narrowed(take(args[0], entries), 0, index, take(args[3], entries), len(rows))
-    if name in ("index_add", "scatter_reduce") and len(args) >= 4 and args[1] == 0:
-        spread = args[2]
-        if (
-            isinstance(spread, Tensor)
-            and not any(spread.stride()[1:])
-            and len(spread) == args[3].shape[0]
-        ):
-            entries, index = _into(
-                rows, spread.as_strided(spread.shape[:1], spread.stride()[:1]).long()
-            )
-            index = along(index, 0, spread.dim()).expand(-1, *spread.shape[1:])
-            return narrowed(take(args[0], rows), 0, index, take(args[3], entries), *args[4:])
+    scatters = name in ("index_add", "scatter_add", "scatter_reduce") and len(args) >= 4
+    if scatters and args[1] == 0 and (bins := row_index(args[2], args[3])) is not None:
+        entries, index = _into(rows, bins)
+        index = along(index, 0, args[2].dim()).expand(-1, *args[2].shape[1:])
+        return narrowed(take(args[0], rows), 0, index, take(args[3], entries), *args[4:])
     if name in ("reshape", "expand") and _aligned(args[0], step, name == "expand"):
         return narrowed(take(args[0], rows), shape)
     if name in _POINTWISE or (name in _ALONG_ONE_DIMENSION and _spares_rows(step)):
@@ -145,7 +142,7 @@ def _aligned(value: Any, step: Step, broadcasts: bool) -> bool:
 
 def _spares_rows(step: Step) -> bool:
     dim = step.kwargs.get("dim", step.args[1] if len(step.args) > 1 else None)
-    first = next(leaves(step.args))
+    first = leaves(step.args)[0]
     rank = len(first.shape) + (step.name in ("stack", "unsqueeze"))
     return isinstance(dim, int) and dim % rank != 0
 

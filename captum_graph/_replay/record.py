@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from captum_graph._replay.tape import Step, Tape, is_position_vector, leaves, map_leaves
+from captum_graph._replay.tape import Step, Tape, gathers_rows, leaves, map_leaves
+from captum_graph.masking.primitives import METADATA
 
-_METADATA = frozenset(
+_DESCRIBING = frozenset(
     """__get__ __len__ dim element_size get_device is_complex is_contiguous
     is_floating_point ndimension nelement numel size storage_offset stride type""".split()
 )
@@ -65,7 +66,7 @@ class Recorder(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.__name__
-        if not self._faithful:
+        if not self._faithful or func in METADATA:
             return func(*args, **kwargs)
         read = args[:1] if name in _SHAPE_OF_SECOND else (args, kwargs)
         changing = [leaf for leaf in leaves(read) if id(leaf) in self._steps]
@@ -73,7 +74,7 @@ class Recorder(TorchFunctionMode):
             return self._run_constant(func, args, kwargs)
         if not torch.is_grad_enabled() or kwargs.get("out") is not None:
             self._faithful = False  # Without gradients, this is inside a custom Function.
-        if name in _METADATA and not isinstance(result := func(*args, **kwargs), Tensor):
+        if name in _DESCRIBING and not isinstance(result := func(*args, **kwargs), Tensor):
             return result
         choices = _choices(name, args, kwargs, changing)
         if self._frozen and choices:
@@ -99,7 +100,7 @@ class Recorder(TorchFunctionMode):
         for part in result if isinstance(result, (tuple, list)) else (result,):
             if isinstance(part, Tensor):
                 self._made[id(part)] = part
-                if _is_gather(func.__name__, args):
+                if gathers_rows(func.__name__, args):
                     versions = (part._version, args[0]._version, args[-1]._version)
                     self._gathers[id(part)] = (args[0], args[-1], versions)
                 if func.__name__ not in _SHAPE_ONLY:
@@ -180,15 +181,6 @@ def _choices(name: str, args: tuple, kwargs: dict, changing: list[Tensor]) -> li
         return []
     source = args[0] if name in ("__getitem__", "index_select") else None
     return [value for value in changing if not value.is_floating_point() and value is not source]
-
-
-def _is_gather(name: str, args: tuple) -> bool:
-    if name not in ("index_select", "__getitem__") or not is_position_vector(args[-1]):
-        return False
-    source = args[0]
-    along_rows = name == "__getitem__" or (len(args) == 3 and args[1] % source.dim() == 0)
-    is_table = source.dim() > 1 and source.numel() > 0 and source.layout == torch.strided
-    return along_rows and is_table and source.is_floating_point()
 
 
 def _writes(name: str, kwargs: dict) -> bool:

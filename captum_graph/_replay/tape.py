@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_NESTED = (tuple, list, dict)
 
 
 @dataclass(eq=False)
@@ -25,6 +27,10 @@ class Step:
     def name(self) -> str:
         return self.func.__name__
 
+    def like(self, func: Callable[..., Any], *args: Any) -> Step:
+        """Another call, whose result has this one's shape and type."""
+        return Step(func, args, {}, self.shape, self.dtype)
+
     def sources(self) -> list[Step]:
         return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Step)]
 
@@ -33,14 +39,44 @@ def is_position_vector(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() == 1 and value.dtype == torch.long
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, (tuple, list)):
-        for branch in tree:
-            yield from leaves(branch)
-    elif isinstance(tree, dict):
-        yield from leaves(tuple(tree.values()))
-    else:
-        yield tree
+def gathers_rows(name: str, args: tuple) -> bool:
+    """Whether the call looks up rows of a table of real numbers."""
+    if name not in ("index_select", "__getitem__") or not is_position_vector(args[-1]):
+        return False
+    source = args[0]
+    along_rows = name == "__getitem__" or (len(args) == 3 and args[1] % source.dim() == 0)
+    is_table = source.dim() > 1 and source.numel() > 0 and source.layout == torch.strided
+    return along_rows and is_table and source.is_floating_point()
+
+
+def row_index(index: Any, source: Any) -> Tensor | None:
+    """The bin of each row of ``source``, if a scatter's index sends whole rows."""
+    if not isinstance(index, Tensor) or any(index.stride()[1:]) or len(index) != source.shape[0]:
+        return None
+    return index.as_strided(index.shape[:1], index.stride()[:1]).long()
+
+
+def summing_index(name: str, args: tuple, kwargs: dict) -> Tensor | None:
+    """As ``row_index``, if the call adds whole rows of ``args[3]`` to ``args[0]``."""
+    if name.removesuffix("_") not in ("scatter_add", "index_add") or len(args) != 4 or kwargs:
+        return None
+    out, dim, index, source = args
+    if len(out.shape) < 2 or dim % len(out.shape) or out.shape[1:] != source.shape[1:]:
+        return None
+    covered = name.startswith("index") or index.shape == source.shape
+    return row_index(index, source) if covered else None
+
+
+def leaves(tree: Any) -> list[Any]:
+    found = []
+    for branch in (
+        tree.values() if isinstance(tree, dict) else tree if isinstance(tree, _NESTED) else (tree,)
+    ):
+        if isinstance(branch, _NESTED):
+            found += leaves(branch) if branch else ()
+        else:
+            found.append(branch)
+    return found
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

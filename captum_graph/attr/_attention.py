@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from captum_graph._replay.fusion import unfused
 from captum_graph._replay.tape import Step, Tape
 from captum_graph.masking.primitives import along, at_most_one, weighted_sum
 
@@ -36,9 +37,10 @@ def _named(value: Any, *names: str) -> bool:
 
 
 def _rewrite(step: Step) -> Step:
-    if step.func is not weighted_sum or step.args[1] != 0:
+    plain = unfused(step)
+    if plain.func is not weighted_sum or plain.args[1] != 0:
         return step
-    messages, _, index, weights, size = step.args
+    messages, _, index, weights, size = plain.args
 
     def replaced(value: Any) -> Step | None:
         """``value`` times the weights, if a softmax with those weights is one of its factors."""
@@ -61,7 +63,7 @@ def _rewrite(step: Step) -> Step:
 
     moved = replaced(messages)
     ones = torch.ones(len(index), dtype=weights.dtype, device=index.device)
-    return step if moved is None else replace(step, args=(moved, 0, index, ones, size))
+    return step if moved is None else replace(plain, args=(moved, 0, index, ones, size))
 
 
 def _spread(weights: Tensor, shape: tuple[int, ...]) -> Tensor:

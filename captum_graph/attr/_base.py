@@ -12,12 +12,13 @@ from captum.log import log_usage
 from torch import Tensor
 
 from captum_graph._engine.chunk import Chunk
+from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import open_job
 from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.results import Results
 from captum_graph._engine.runner import Level, Masking
 from captum_graph._engine.tasks import Goal, Targets, Task, TaskName
-from captum_graph._engine.variables import Wrt, check_wrt
+from captum_graph._engine.variables import Variables, Wrt, check_wrt
 from captum_graph._masked_model import MaskedModel
 from captum_graph.errors import InputError, UnsupportedModelError
 
@@ -102,10 +103,14 @@ class GraphAttribution(Attribution):
                 if count is not None and not quick:
                     targets.check_count(count)
                 results = Results(job, kinds, targets.all or rows is not None, count)
-                for examples in job.examples():
+
+                def score(examples: Examples) -> tuple[Variables, Tensor]:
                     chunk = Chunk(job, examples, kinds, targets, results.count)
                     results.check_room(chunk.variables)
-                    results.add(chunk.variables, self._checked(explain(chunk)), self.additive)
+                    return chunk.variables, self._checked(explain(chunk))
+
+                for variables, scores in job.map(score):
+                    results.add(variables, scores, self.additive)
                 if job.runner.level != "rows":
                     targets.check_count(results.count)
                 finished = results.finish()

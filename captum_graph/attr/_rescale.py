@@ -27,7 +27,9 @@ _SUMS = (MOVES | JOINS) | frozenset(
     """__rsub__ __setitem__ _spread add clone contiguous copy cumsum double float getitem index_add
     index_copy index_put mean neg pad scatter scatter_add sub sum to type unflatten""".split()
 )
-_PRODUCTS = frozenset("addmm bmm einsum linear matmul mm mul mv square weighted_sum".split())
+_PRODUCTS = frozenset(
+    "addmm aggregate bmm einsum linear matmul mm mul mv square weighted_sum".split()
+)
 _ENTRY_BY_ENTRY = frozenset(
     """__rdiv__ abs celu clamp clamp_max clamp_min clip cos div elu erf exp expm1 gelu
     hardsigmoid hardswish hardtanh leaky_relu lerp log log1p log_sigmoid masked_fill

@@ -51,7 +51,7 @@ class GradCam(PlainAttribution):
     def _explain(self, chunk: Chunk) -> Tensor:
         examples, viewer = chunk.examples, Viewer.of(chunk.job, self.layer)
         graph, taps = examples.graph, viewer.taps
-        with tapping(taps, graph) as tapped:
+        with tapping(chunk.job.runner, taps, graph) as tapped:
             outputs = chunk.job.runner.outputs(examples)
         features = stack_types(graph, [(tap.node_type, tapped[tap]) for tap in taps])
         if examples.whole is not None:  # A crop's rim lacks neighbours.

@@ -72,8 +72,7 @@ class LinearTAGE(TaskAgnosticAttribution):
             kept = ((random_like(chunk.inputs) + turns) % 1 >= self.settings["rate"]).to(
                 chunk.inputs
             )
-            model = chunk.deleting_model(calls=draws * course.visits)
-            outputs = torch.stack([model(point) for point in kept])
+            outputs = chunk.deleting_model(calls=draws * course.visits)(kept)
             return 1 - kept, viewer.like_context(view, chunk.outputs - outputs)
 
         def loss(batch: list[View], progress: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -75,18 +76,19 @@ class PoolingAttention(PlainAttribution):
     @torch.no_grad()
     def _selections(self, chunk: Chunk) -> list[Selection]:
         """What each pooling layer chose in one pass, up to ``layer``."""
-        runner, heard = chunk.job.runner, []
+        runner, passes = chunk.job.runner, defaultdict(list)
 
         def listen(module: nn.Module, args: tuple, output: Any) -> None:
             found = output if isinstance(output, Selection) else None
             if found or (found := runner.backend.selection(module, args, output)):
-                heard.append((module, Selection(*found)))
+                passes[runner.passes].append((module, Selection(*found)))
 
         with ExitStack() as stack:
             for module in chunk.job.profile.modules:
                 if not isinstance(module, torch.jit.ScriptModule):
                     stack.enter_context(module.register_forward_hook(listen))
             chunk.examples.remember(runner.outputs(chunk.examples))
+        heard = passes[runner.passes]
         within = None if self.layer is None else set(self.layer.modules())
         stops = [n for n, (module, _) in enumerate(heard, 1) if within is None or module in within]
         if not stops:

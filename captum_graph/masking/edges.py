@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from captum_graph.masking import normalisers, reductions, sparse
-from captum_graph.masking.primitives import along
+from captum_graph.masking.primitives import METADATA, along
 from captum_graph.masking.provenance import FOLLOWED, LOOKUPS, MOVES
 from captum_graph.masking.state import Kind, MaskState
 
@@ -38,6 +38,8 @@ _RULES: dict[str, Callable[..., Any]] = {
 _IN_PLACE = {f"{name}_": rule for name, rule in _RULES.items()} | {
     "__setitem__": reductions.index_put
 }
+_SUMS = ("scatter_add_", "index_add_")
+_OF_EDGES = [kind for kind in Kind if kind is not Kind.ZEROS]
 _COUNT_ARITHMETIC = normalisers.CARRIERS | set(
     """__rdiv__ clamp clamp_min clip div log log1p pow reciprocal rsqrt true_divide""".split()
 )
@@ -79,11 +81,13 @@ class EdgeMasks(MaskState, TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.__name__
+        if func in METADATA:
+            return func(*args, **kwargs)
         if name == "_set_grad_enabled":
             # A frozen encoder's no_grad() would cut the mask off from the output.
             return func(args[0] or torch.is_grad_enabled())
         for value in args[:2]:
-            note = self.noted(value)
+            note = self.noted(value) if id(value) in self._notes else None
             if note is not None and note.kind is Kind.SPARSE:
                 return sparse.apply(self, func, args, kwargs)
             if note is not None and note.kind is Kind.COUNT:
@@ -100,7 +104,9 @@ class EdgeMasks(MaskState, TorchFunctionMode):
             return _RULES[name](self, *args, **kwargs)
         if name in _IN_PLACE and self._concerns_edges((*args, *kwargs.values())):
             # The rule's result may be saved for the backward pass, and so may its input.
-            result = _IN_PLACE[name](self, self._stand_by(args[0]), *args[1:], **kwargs)
+            unread = name in _SUMS and self.noted(args[0], Kind.ZEROS)
+            before = args[0] if unread else self._stand_by(args[0])
+            result = _IN_PLACE[name](self, before, *args[1:], **kwargs)
             if result is NotImplemented:
                 return result
             note = self.noted(result)
@@ -116,7 +122,7 @@ class EdgeMasks(MaskState, TorchFunctionMode):
         return any(
             self._concerns_edges(value)
             if isinstance(value, (tuple, list))
-            else value in self.provenance or self.noted(value) is not None
+            else value in self.provenance or self.noted(value, *_OF_EDGES) is not None
             for value in values
         )
 
@@ -136,6 +142,8 @@ class EdgeMasks(MaskState, TorchFunctionMode):
                 and any(id(value) in self.gathered for value in args)
             ):
                 self.gathered[id(result)] = result
+        if name in ("new_zeros", "zeros", "zeros_like") and result.is_floating_point():
+            self.note(result, Kind.ZEROS)
         if name in FOLLOWED:
             self.provenance.follow(func, args, kwargs, result)
         if name in normalisers.CARRIERS:

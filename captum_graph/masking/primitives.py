@@ -6,12 +6,18 @@ import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
+METADATA = frozenset(
+    [getattr(Tensor, name) for name in "__len__ dim is_floating_point numel size".split()]
+    + [getattr(Tensor, name).__get__ for name in "device dtype is_cuda layout ndim shape".split()]
+)
+"""Calls that read no values. They are half of what a function mode sees."""
+
 
 def along(values: Tensor, dim: int, ndim: int) -> Tensor:
     """View a vector so that it broadcasts along ``dim`` of an ``ndim``-dimensional tensor."""
     if ndim == 1:
         return values
-    return values.view([len(values) if axis == dim else 1 for axis in range(ndim)])
+    return values.view([values.shape[0] if axis == dim else 1 for axis in range(ndim)])
 
 
 def at_most_one(weights: Tensor) -> Tensor:
@@ -24,5 +30,10 @@ def weighted_sum(source: Tensor, dim: int, index: Tensor, weights: Tensor, size:
     """Sum the slices of ``source`` along ``dim``, each times its weight, into ``size`` bins."""
     shape = [size if axis == dim else extent for axis, extent in enumerate(source.shape)]
     weighted = source * along(weights, dim, source.dim())
-    spread = along(index, dim, source.dim()).expand_as(weighted)
+    spread = index if source.dim() == 1 else along(index, dim, source.dim()).expand_as(weighted)
     return weighted.new_zeros(shape).scatter_add_(dim, spread, weighted)
+
+
+@wrap_torch_function(lambda values: (values,))  # Deferred rows answer without being gathered.
+def is_finite(values: Tensor) -> bool:
+    return bool(values.sum().isfinite())

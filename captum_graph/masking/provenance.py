@@ -27,6 +27,7 @@ ARITHMETIC = frozenset(
 JOINS = frozenset(["cat", "concat", "concatenate", "hstack", "stack", "vstack"])
 LOOKUPS = frozenset(["__getitem__", "gather", "index_select", "take"])
 FOLLOWED = MOVES | CASTS | ARITHMETIC | JOINS | {"sort", "__setitem__", "copy_"}
+_ANY_LAYOUT: dict[str, Callable] = {"view": Tensor.reshape, "view_as": Tensor.reshape_as}
 
 
 class Provenance:
@@ -40,7 +41,10 @@ class Provenance:
         return id(value) in self._entries
 
     def track(self, tensor: Tensor, ids: Tensor) -> Tensor:
-        self._entries[id(tensor)] = (tensor, ids.expand(tensor.shape))
+        self._entries[id(tensor)] = (
+            tensor,
+            ids if ids.shape == tensor.shape else ids.expand(tensor.shape),
+        )
         return tensor
 
     def ids(self, tensor: Tensor) -> Tensor:
@@ -83,11 +87,10 @@ class Provenance:
 
     def _follow_move(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
         parts = result if isinstance(result, tuple) else (result,)
-        if not parts or not isinstance(parts[0], Tensor):
+        if not parts or not isinstance(parts[0], Tensor) or result is args[0]:
             return
         # Ids may be laid out differently from their tensor.
-        views: dict[str, Callable] = {"view": Tensor.reshape, "view_as": Tensor.reshape_as}
-        moved = views.get(func.__name__, func)(self.ids(args[0]), *args[1:], **kwargs)
+        moved = _ANY_LAYOUT.get(func.__name__, func)(self.ids(args[0]), *args[1:], **kwargs)
         for part, ids in zip(parts, moved if isinstance(moved, tuple) else (moved,)):
             self.track(part, ids)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from captum_graph.errors import UnsupportedModelError
-from captum_graph.masking.primitives import along, at_most_one, weighted_sum
+from captum_graph.masking.primitives import along, at_most_one, is_finite, weighted_sum
 from captum_graph.masking.state import Kind, MaskState
 
 
@@ -31,8 +31,10 @@ def reduce_edges(
     if state.layer_depth == 0 and _is_message(state, source, dim):
         source = state.scale_messages(source, ids, dim)
     size, ndim = out.shape[dim], source.dim()
-    spread = along(index, dim, ndim).expand_as(source)
+    spread = index if ndim == 1 else along(index, dim, ndim).expand_as(source)
     if state.weights is None:
+        if reduce == "sum" and include_self:
+            return out.scatter_add(dim, spread, source)
         return out.scatter_reduce(dim, spread, source, reduce, include_self=include_self)
     if state.weights.requires_grad and not torch.is_grad_enabled():
         raise UnsupportedModelError(
@@ -45,7 +47,8 @@ def reduce_edges(
     detached = state.noted(source, Kind.DETACHED)
     weights = weights.to(source.dtype)
     each = along(weights, dim, ndim)
-    if state.sanitise:
+    # A recording must hold for any mask, so only a pass without gradients may look first.
+    if state.sanitise and (torch.is_grad_enabled() or not is_finite(source)):
         source = torch.where((each == 0) & ~source.isfinite(), 0.0, source)
 
     @cache
@@ -67,7 +70,9 @@ def reduce_edges(
             kept = ids.new_zeros(size).index_add(0, index, (ids == 0).long())
             return None if bool(kept.all()) else at_most_one(count()).expand_as(total)
 
-        return state.note(out + total, Kind.TOTAL, presence)
+        return state.note(
+            total if state.noted(out, Kind.ZEROS) else out + total, Kind.TOTAL, presence
+        )
     if reduce == "prod":
         factors = 1 + at_most_one(each) * (source - 1)
         value = out.scatter_reduce(dim, spread, factors, "prod", include_self=include_self)
@@ -132,6 +137,8 @@ def scatter_reduce(
         return NotImplemented
     dim %= input.dim()
     ids = state.provenance.ids(index)
+    if index.dim() == 1 and src.shape == index.shape:
+        return reduce_edges(state, input, 0, index, ids, src, reduce, include_self)
     if src.shape != index.shape:
         src = src[tuple(slice(extent) for extent in index.shape)]
     across = [axis for axis in range(index.dim()) if axis != dim]

@@ -26,6 +26,7 @@ class Kind(Enum):
     """An integer count of edges. Its companion is the count before rounding."""
     PEAK = auto()
     """A maximum over edges, or a difference from one."""
+    ZEROS = auto()
     DETACHED = auto()
     EXPONENTIAL = auto()
     RUN_STARTS = auto()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from captum_graph._engine.chunk import Chunk
+from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import open_job
 from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.tasks import Goal, Targets, Task, TaskName, check_share
@@ -72,11 +73,9 @@ class Trial:
 
     def drops(self, deleted: Tensor) -> Tensor:
         """The fall in the target's probability for each ``[..., units]`` deletion."""
-        model, rows = self.chunk.deleting_model(), deleted.flatten(0, -2)
+        outputs = self.chunk.deleting_model()(~deleted.flatten(0, -2))
         before = self.goal(self.chunk.outputs)
-        after = torch.stack([self.goal(model(~row)) for row in rows]).unflatten(
-            0, deleted.shape[:-1]
-        )
+        after = self.goal(outputs).unflatten(0, deleted.shape[:-1])
         if self.goal.is_regression:
             return (before - after).abs()
         return torch.sigmoid(before) - torch.sigmoid(after)
@@ -113,15 +112,19 @@ def measure(
     with open_job(subject, Request(inputs, **request), gradients=False) as job:
         if job is None or (job.focus is not None and job.focus.nodes.numel() == 0):
             raise InputError("there are no examples to measure")
-        for examples in job.examples():
+
+        def try_out(examples: Examples) -> Tensor:
             chunk = Chunk(job, examples, targets=targets, start=count)
             goals = chunk.goals()
             given = [_of_target(scores, k, len(goals)) for k in range(len(goals)) if targets.all]
             trials = (
                 Trial(chunk, g, chunk.read(s, "scores")) for g, s in zip(goals, given or [scores])
             )
-            parts.append(torch.stack([metric(trial) for trial in trials], dim=1))
-            count += examples.size
+            return torch.stack([metric(trial) for trial in trials], dim=1)
+
+        for part in job.map(try_out):
+            parts.append(part)
+            count += part.shape[-1]
         targets.check_count(count)
         if not job.inputs.single and len(scores) != count:
             raise InputError(f"scores has {len(scores)} entries, but there are {count} graphs")

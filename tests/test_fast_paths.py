@@ -1,0 +1,206 @@
+"""Fused passes and replayed tapes give what the plain path gives, and step aside when they must."""
+
+import pytest
+import torch
+import torch_geometric.nn as gnn
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from captum_graph import MaskedModel
+from captum_graph._engine import runner
+from captum_graph._replay import deferred
+from captum_graph.attr import DeepLift, GNNExplainer, GradCam, IntegratedGradients, Saliency
+from captum_graph.errors import TooLargeError, UnsupportedModelError
+from captum_graph.metrics import fidelity
+from helpers import FEATURES as D
+from helpers import dense
+from test_real_models import READOUTS, MoleculeNet, molecules
+from zoo import LAYERS, METHODS, GraphNet, NodeNet, explainer, graphs, make_dataset, make_graph
+
+
+def fused(function):
+    """The result with even the smallest pass fused, and how many sparse products that made."""
+    products, original = [], deferred.aggregate
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "_FUSED_FROM", 0)
+        patch.setattr(deferred, "_LEAST_WIDTH", 1)
+        patch.setattr(deferred, "aggregate", lambda *args: products.append(1) or original(*args))
+        return function(), len(products)
+
+
+@pytest.mark.parametrize("masking", ["delete", "message"])
+@pytest.mark.parametrize("layer", LAYERS)
+@given(dataset=st.lists(graphs(), min_size=1, max_size=3), wrt=st.sampled_from(["edges", "nodes"]))
+def test_fused_passes_equal_plain_ones(layer, masking, dataset, wrt):
+    model = GraphNet(layer)
+
+    def scores():
+        return [
+            Saliency(model, masking=masking).attribute([make_graph(), *dataset], wrt=wrt),
+            IntegratedGradients(model, masking=masking).attribute(
+                dataset, n_steps=6, wrt=wrt, internal_batch_size=1
+            ),
+        ]
+
+    result, products = fused(scores)
+    assert products > 0
+    assert_close(result, scores(), atol=1e-9, rtol=1e-7)
+
+
+@pytest.mark.parametrize("layer", ["GCN", "GAT"])
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_is_the_same_when_fused(method, layer):
+    model, graph = NodeNet(layer), make_graph(20, 30)
+
+    def scores():
+        return dense(explainer(method, model, graph, "node")(graph, index=[0, 5]))
+
+    assert_close(fused(scores)[0], scores(), atol=1e-6, rtol=0)
+
+
+def test_bond_embeddings_are_summed_from_a_table():
+    model, dataset = MoleculeNet(READOUTS["mean"]()), molecules() * 8
+    method = IntegratedGradients(model)
+    replayed = method.attribute(dataset, n_steps=6, internal_batch_size=len(dataset))
+    for profile in method._subject.profiles.values():
+        assert profile.replayable
+        profile.replayable = False
+    assert_close(replayed, method.attribute(dataset, n_steps=6, internal_batch_size=len(dataset)))
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+def overwriting(table, index):
+    rows = table[index]
+    table.mul_(0)
+    return rows
+
+
+def out_of_sight(table, index):
+    rows = table[index]
+    with torch._C.DisableTorchFunction():
+        hidden = rows + 0
+    return hidden + rows
+
+
+GATHERS = {
+    "custom function": lambda table, index: Doubled.apply(table[index]),
+    "table overwritten": overwriting,
+    "rows overwritten": lambda table, index: table[index].mul_(2).relu_(),
+    "compiled code": out_of_sight,
+    "negative positions": lambda table, index: table[index - len(table)],
+    "used twice": lambda table, index: (rows := table[index]) * rows.sum(1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("gather", GATHERS)
+@pytest.mark.parametrize("method", [Saliency, GradCam])
+def test_unusual_gathers(method, gather):
+    class Layer(nn.Linear):
+        def forward(self, x, edge_index):
+            messages = GATHERS[gather](super().forward(x), edge_index[0])
+            return messages.new_zeros(len(x), messages.shape[1]).index_add(
+                0, edge_index[1], messages
+            )
+
+    model, dataset = GraphNet(Layer), make_dataset()
+
+    def scores():
+        return method(model).attribute(dataset)
+
+    assert_close(fused(scores)[0], scores())
+
+
+def test_second_derivatives_of_a_fused_pass():
+    model, graph = GraphNet(), make_graph()
+
+    def hessian():
+        masked, point = MaskedModel(model, graph), torch.full((1, graph.num_edges), 0.7)
+        return torch.autograd.functional.hessian(lambda mask: masked(mask)[0, 0], point)
+
+    assert_close(fused(hessian)[0], hessian())
+
+
+def test_a_model_that_only_sometimes_writes_to_its_input_is_refused():
+    def model(x, edge_index, batch):
+        x = x.mul_(2) if len(x) > 30 else 2 * x
+        return gnn.global_add_pool(gnn.SimpleConv()(x, edge_index), batch)
+
+    dataset = make_dataset()
+    before = [graph.x.clone() for graph in dataset]
+    with pytest.raises(UnsupportedModelError, match="writes to its input"):
+        DeepLift(model).attribute(dataset, target=D - 1)
+    assert_close([graph.x for graph in dataset], before)
+
+
+class HostReads(TorchDispatchMode):
+    """Counts the operations that make a GPU wait, because their result steers the host."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.__name__.partition(".")[0]
+        by_mask = name == "index" and any(i is not None and i.dtype == torch.bool for i in args[1])
+        steering = ("_local_scalar_dense", "nonzero", "_unique2", "bincount", "equal")
+        self.count += by_mask or name in steering
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_steps_of_an_iterative_method_never_read_from_the_device(layer):
+    def reads(steps):
+        with HostReads() as mode:
+            GNNExplainer(model, task="multiclass", steps=steps).attribute(make_dataset())
+            IntegratedGradients(model).attribute(
+                make_dataset(), n_steps=steps, internal_batch_size=6
+            )
+        return mode.count
+
+    model = GraphNet(layer)
+    assert reads(12) - reads(6) == 6  # Adam reads its step counter, which lives on the host.
+
+
+class SmallMemory(nn.Module):
+    """Runs out of memory on a batch of more nodes than ``room``."""
+
+    def __init__(self, net, room):
+        super().__init__()
+        self.net, self.room, self.failures = net, room, []
+
+    def forward(self, graph):
+        if graph.num_graphs > 1 and graph.num_nodes > self.room:
+            self.failures.append(graph.num_nodes)
+            raise torch.cuda.OutOfMemoryError("out of memory")
+        batch = [graph.batch] if isinstance(self.net, GraphNet) else []
+        return self.net(graph.x, graph.edge_index, *batch)
+
+
+@pytest.mark.parametrize("method", ["Saliency", "IntegratedGradients", "GNNExplainer", "Occlusion"])
+@pytest.mark.parametrize("level", ["graph", "node"])
+def test_smaller_chunks_after_running_out_of_memory(level, method):
+    net, inputs, where = GraphNet(), make_dataset(150), {}
+    if level == "node":
+        net, inputs, where = NodeNet(), make_graph(90, 200), {"index": range(90)}
+    tight = SmallMemory(net, room=800)
+    scores, expected = (explainer(method, model)(inputs, **where) for model in (tight, net))
+    assert tight.failures
+    assert_close(scores, expected)
+    assert_close(*(fidelity(m, inputs, scores, task="multiclass", **where) for m in (tight, net)))
+
+
+def test_an_example_that_never_fits_is_named():
+    net = GraphNet()
+
+    def model(x, edge_index, batch):
+        if len(x) >= 300:
+            raise torch.cuda.OutOfMemoryError("out of memory")
+        return net(x, edge_index, batch)
+
+    with pytest.raises(TooLargeError, match="one example, with 1,100 nodes and edges"):
+        Saliency(model).attribute([*make_dataset(150), make_graph(300, 400)])
