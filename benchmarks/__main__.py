@@ -14,6 +14,7 @@ SUITES = (
     "sag_pool",
     "pretraining",
     "tage",
+    "tage_time",
 )
 
 

@@ -44,8 +44,9 @@ def fit_pg_explainer(model, examples, level="graph", task="multiclass", epochs=3
     for epoch in range(epochs):
         for (x, edge_index, index), own in zip(examples, targets):
             algorithm.train(epoch, model, x, edge_index, target=own, index=index)
+    # Explaining needs a target, but does not use it.
     return lambda x, edge_index, index: (
-        explainer(x, edge_index, target=target(x, edge_index), index=index).edge_mask
+        explainer(x, edge_index, target=targets[0], index=index).edge_mask
     )
 
 

@@ -93,6 +93,8 @@ def run(record):
     for datasets, measure in ((GRAPH_SETS, on_graphs), (NODE_SETS, on_nodes)):
         for seed, dataset, kind, method in product(range(3), datasets, models.KINDS, METHODS):
             key = (dataset, kind, seed, method)
+            if (dataset, method) == ("PPI", "SubgraphX"):  # Its search takes seconds per node.
+                continue
             record.measure(key, measure, *key)
 
 

@@ -100,15 +100,23 @@ class Results:
         if self.job.focus is None or self.job.focus.lone:
             dense = _spread(values, positions, count)
             return dense if keep else dense[0]
-        indices = torch.stack([join(column.owners), positions]).repeat(1, len(values))
-        shape = (self.count, count, *values.shape[2:])
-        if keep:
-            first = torch.arange(len(values), device=values.device).repeat_interleave(
-                len(positions)
-            )
-            indices, shape = torch.cat([first[None], indices]), (len(values), *shape)
-        flat = values.flatten(0, 1)
-        return torch.sparse_coo_tensor(indices, flat, shape, check_invariants=False).coalesce()
+        owners = join(column.owners)
+        keys = owners * count + positions
+        if (keys.diff() < 0).any():
+            order = keys.argsort()
+            owners, positions, values = owners[order], positions[order], values[:, order]
+        # Written once and in order, since with many targets the indices outweigh all else.
+        indices = positions.new_empty(3, len(values), len(positions))
+        indices[0] = torch.arange(len(values), device=values.device)[:, None]
+        indices[1], indices[2] = owners, positions
+        first, shape = int(not keep), (len(values), self.count, count, *values.shape[2:])
+        return torch.sparse_coo_tensor(
+            indices[first:].flatten(1),
+            values.flatten(0, 1),
+            shape[first:],
+            is_coalesced=True,
+            check_invariants=False,
+        )
 
 
 def _spread(values: Tensor, positions: Tensor, count: int) -> Tensor:

@@ -152,9 +152,11 @@ class Variables:
             if piece.wrt != "edges":
                 values.append(part.reshape(len(scores), len(piece.rows), *piece.shape))
                 continue
-            part = examples.on_edges(part / examples.unit_sizes if additive else part, 0.0)
-            typed = part.split(list(examples.graph.edge_counts), dim=1)
-            values += [typed[p.type][:, p.rows] for p in self.pieces if p.wrt == "edges"]
+            part = part / examples.unit_sizes if additive else part
+            units = examples.edge_unit.split(list(examples.graph.edge_counts))
+            values += [
+                part.index_select(1, units[p.type][p.rows]) for p in self.pieces if p.wrt == "edges"
+            ]
         return values
 
     def from_rows(self, values: Sequence[Tensor]) -> Tensor:

@@ -124,10 +124,14 @@ class EdgeNetwork(nn.Module):
         hidden = first.add_(self.hidden(first.relu()).relu_()) * gate
         return view.per_unit(hidden)
 
-    def along(self, view: View, hidden: Tensor, direction: Tensor) -> Tensor:
-        """Each unit's outputs, projected on its example's ``direction``."""
-        weights = direction.to(hidden.dtype) @ self.head.weight
-        return (hidden * weights.index_select(0, view.unit_owner)).sum(1)
+    def along(self, view: View, hidden: Tensor, directions: Tensor) -> Tensor:
+        """``[K, units]``: each unit's outputs, projected on its example's K ``directions``."""
+        weights = directions.to(hidden.dtype) @ self.head.weight
+        if len(weights) <= view.chunk.size:
+            owner = view.unit_owner
+            return torch.stack([(hidden * each.index_select(0, owner)).sum(1) for each in weights])
+        own_rows = hidden.split(view.chunk.examples.unit_counts.tolist())
+        return torch.cat([each @ rows.T for each, rows in zip(weights.unbind(1), own_rows)], dim=1)
 
 
 class GatedNetwork(nn.Module):

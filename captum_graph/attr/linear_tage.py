@@ -91,10 +91,8 @@ class LinearTAGE(TaskAgnosticAttribution):
         course.train(network, self.settings["lr"], loss)
 
     def _score(self, view: View, conditions: Tensor) -> Tensor:
-        network, hidden = self.network, self.network(view)
-        return torch.stack(
-            [network.along(view, hidden, p * network.output_scale) for p in conditions]
-        )
+        network = self.network
+        return network.along(view, network(view), conditions * network.output_scale)
 
     def _score_head(self, view: View, viewer: Viewer, head: Head) -> Tensor:
         """Ask the head itself about each edge's effect: it may curve, and it answers all tasks."""

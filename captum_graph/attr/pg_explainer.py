@@ -120,7 +120,7 @@ class PGExplainer(LearnedAttribution):
                     target = torch.where(
                         draws[1] < 0.75, self.task.predicted(chunk.outputs), target
                     )
-                logits = _logits(network, view, network(view), target)
+                logits = _logits(network, view, target[None])[0]
                 outputs = chunk.model(calls=course.visits)(concrete(logits, 1.0))
                 # At full weight from the start, it would empty the mask before anything is learned.
                 penalty = self.settings["size"] * min(1, 2 * progress) * logits.sigmoid()
@@ -148,12 +148,11 @@ class PGExplainer(LearnedAttribution):
         """Score the edges of ``inputs``, in one pass of the model."""
 
         def score(view: View, viewer: Viewer) -> Tensor:
-            network, goals = self.network, view.chunk.goals()
-            if not all(network.trained[goal.target].all() for goal in goals):
+            network, targets = self.network, torch.stack([g.target for g in view.chunk.goals()])
+            if not network.trained[targets].all():
                 only = int(network.trained.argmax())
                 raise InputError(f"this PGExplainer was fitted for target={only} alone")
-            hidden = network(view)
-            return torch.stack([_logits(network, view, hidden, g.target) for g in goals]).sigmoid()
+            return _logits(network, view, targets).sigmoid()
 
         request = Request(
             inputs, index, links, additional_forward_args, internal_batch_size, show_progress
@@ -161,7 +160,7 @@ class PGExplainer(LearnedAttribution):
         return self._attribute_views(score, request, target, wrt)
 
 
-def _logits(network: Any, view: View, hidden: Tensor, target: Tensor) -> Tensor:
-    direction = nn.functional.one_hot(target, len(network.output_scale))
+def _logits(network: Any, view: View, targets: Tensor) -> Tensor:
+    directions = nn.functional.one_hot(targets, len(network.output_scale))
     # The prior is all that a far edge has, so it learns faster than a weight would.
-    return 10 * network.prior + network.along(view, hidden, direction)
+    return 10 * network.prior + network.along(view, network(view), directions)

@@ -89,8 +89,7 @@ class TAGE(TaskAgnosticAttribution):
         network = self.network
         if self._linear:
             directions = F.normalize(conditions * network.output_scale, dim=-1)
-            hidden = network(view)
-            lifts = torch.stack([network.along(view, hidden, p) for p in directions])
+            lifts = network.along(view, network(view), directions)
             return F.leaky_relu(lifts, -self.settings["opposing"])
         scaled = conditions / conditions.abs().mean(-1, keepdim=True).clamp(min=1e-30)
         return torch.stack([network(view, p) for p in scaled.relu()]).sigmoid()
@@ -108,7 +107,7 @@ class TAGE(TaskAgnosticAttribution):
                 hidden = network(view)
                 for _ in range(_CONDITIONS):
                     direction = F.normalize(_laplace(view.context), dim=-1)
-                    lift = network.along(view, hidden, direction)
+                    lift = network.along(view, hidden, direction[None])[0]
                     change = masked(view, concrete(_PRIOR + lift, 1.0)) - view.context
                     gain = (direction * change / network.output_scale).sum()
                     losses.append(divergence(lift, _PRIOR).sum() - gain)
