@@ -11,10 +11,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from captum_graph.graph import Graph, Schema, Side
+from captum_graph.errors import InputError
+from captum_graph.graph import EdgeType, Graph, Schema, Side
 from captum_graph.masking import EdgeMasks
 
 ENTRY_POINT_GROUP = "captum_graph.backends"
+PACKAGES = {"pyg": "torch_geometric", "dgl": "dgl"}
 
 Getter = Callable[[Any], Any]
 
@@ -47,7 +49,7 @@ class Backend(ABC):
 
     @abstractmethod
     def read(self, native: Any, schema: Schema) -> Graph:
-        """View a graph, or a batch, without copying or changing it."""
+        """View a graph, or a batch, without copying, detaching or changing it."""
 
     @abstractmethod
     def build(self, graph: Graph, masks: EdgeMasks | None, links: Tensor | None) -> Any:
@@ -61,10 +63,17 @@ class Backend(ABC):
     def bind(self, schema: Schema, names: Sequence[str], required: int) -> dict[str, Getter]:
         """Say how a built graph fills those of a model's parameters that it can.
 
-        The first ``required`` of ``names`` have no default.
+        The first ``required`` of ``names`` have no default. A lone parameter gets the graph.
         """
 
     @abstractmethod
+    def from_tensors(self, edge_index: Tensor, x: Tensor, edge_attr: Tensor | None = None) -> Any:
+        """A plain graph, with features under the library's usual names."""
+
+    def from_typed_tensors(self, edges: Mapping[EdgeType, Tensor], x: Mapping[str, Tensor]) -> Any:
+        """A heterogeneous graph, if the library has them."""
+        raise NotImplementedError(f"{type(self).__name__} has no heterogeneous graphs")
+
     def from_arguments(
         self, x: Tensor, arguments: Mapping[str, Any]
     ) -> tuple[Any, dict[str, Getter]]:
@@ -72,10 +81,7 @@ class Backend(ABC):
 
         The graph holds ``x`` under that name, and the getters include one for ``"x"``.
         """
-
-    @abstractmethod
-    def from_tensors(self, edge_index: Tensor, x: Tensor, edge_attr: Tensor | None = None) -> Any:
-        """A plain graph, with features under the library's usual names."""
+        raise InputError(f"with {type(self).__name__}, pass the graph as inputs, not a tensor")
 
     def export(self, graph: Graph) -> Any:
         """Make an object for the user, of the kind that ``graph`` was read from."""
@@ -114,6 +120,14 @@ def backend_named(package: str) -> Backend | None:
     for entry_point in entry_points(group=ENTRY_POINT_GROUP, name=package):
         return entry_point.load()()
     return None
+
+
+def backend_called(name: str | Backend) -> Backend:
+    """The backend that a user names: ``"pyg"``, ``"dgl"``, a package, or the object itself."""
+    found = name if isinstance(name, Backend) else backend_named(PACKAGES.get(name, name))
+    if found is None:
+        raise InputError(f"backend must be one of {', '.join(map(repr, PACKAGES))}, not {name!r}")
+    return found
 
 
 def backend_for(value: Any) -> Backend | None:

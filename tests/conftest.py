@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("DGLBACKEND", "pytorch")
+os.environ.setdefault("MPLBACKEND", "Agg")
 torch.set_num_threads(1)  # The graphs are tiny, and the workers share the cores.
 
 settings.register_profile(

@@ -12,6 +12,7 @@ from captum_graph.errors import BindingError
 from captum_graph.metrics import fidelity
 from helpers import FEATURES as D
 from helpers import dense
+from twins import on_dgl
 from zoo import METHODS, ON_ENCODERS, QUICK, NodeNet, explainer, make_graph
 
 dgl = pytest.importorskip("dgl")
@@ -61,12 +62,6 @@ class Twin(nn.Module):
         return self.layers[1](g, self.layers[0](g, features).flatten(1).tanh()).flatten(1)
 
 
-def to_dgl(graph):
-    twin = dgl.graph(tuple(graph.edge_index), num_nodes=graph.num_nodes)
-    twin.ndata["feat"] = graph.x
-    return twin
-
-
 def pooled(net, twin):
     return (
         lambda x, edge_index, batch: gnn.global_add_pool(net(x, edge_index), batch),
@@ -94,7 +89,7 @@ def test_every_method(method, layer, level):
     graphs = [make_graph(20, 26, seed) for seed in range(3)]
     where = {"graph": {}, "node": {"index": [1, 7]}, "link": {"links": [[1, 7], [2, 9]]}}[level]
     results = []
-    for model, dataset in zip(models, (graphs, list(map(to_dgl, graphs)))):
+    for model, dataset in zip(models, (graphs, list(map(on_dgl, graphs)))):
         inputs = dataset if level == "graph" else dataset[0]
         scores = explainer(method, model, dataset, level)(inputs, **where)
         scores = scores if level == "graph" else dense(scores)
@@ -116,11 +111,11 @@ def test_a_saved_explainer_moves_between_backends(method, tmp_path):
     fitted = kind(first, **QUICK[method][0], **settings).fit([graph])
     fitted.save(tmp_path / "explainer")
     loaded = kind.load(tmp_path / "explainer", second)
-    assert_close(loaded.attribute(to_dgl(graph), **call), fitted.attribute(graph, **call), **CLOSE)
+    assert_close(loaded.attribute(on_dgl(graph), **call), fitted.attribute(graph, **call), **CLOSE)
 
 
 def test_ways_to_take_links():
-    twin, graph = Twin(NodeNet()), to_dgl(make_graph())
+    twin, graph = Twin(NodeNet()), on_dgl(make_graph())
     first, *others = (
         dense(Saliency(model).attribute(graph, links=[[0], [4]]))
         for model in (
@@ -134,7 +129,7 @@ def test_ways_to_take_links():
 
 def test_batches_loaders_blocks_and_bare_features():
     net, graphs = NodeNet("SAGE"), [make_graph(seed=seed) for seed in range(3)]
-    twin, twins = Twin(net), list(map(to_dgl, graphs))
+    twin, twins = Twin(net), list(map(on_dgl, graphs))
     first, second = pooled(net, twin)
     expected = Saliency(first).attribute(graphs)
     assert_close(Saliency(second).attribute(dgl.batch(twins)), torch.cat(expected))

@@ -15,10 +15,11 @@ from captum_graph._replay import deferred
 from captum_graph.attr import DeepLift, GNNExplainer, GradCam, IntegratedGradients, Saliency
 from captum_graph.errors import TooLargeError, UnsupportedModelError
 from captum_graph.metrics import fidelity
+from captum_graph.testing import graphs
 from helpers import FEATURES as D
 from helpers import dense
 from test_real_models import READOUTS, MoleculeNet, molecules
-from zoo import LAYERS, METHODS, GraphNet, NodeNet, explainer, graphs, make_dataset, make_graph
+from zoo import LAYERS, METHODS, GraphNet, NodeNet, explainer, make_dataset, make_graph
 
 
 def fused(function):

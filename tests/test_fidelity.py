@@ -12,7 +12,8 @@ from torch_geometric.data import Batch
 
 from captum_graph.errors import InputError
 from captum_graph.metrics import fidelity
-from zoo import GraphNet, graphs, make_dataset, make_graph
+from captum_graph.testing import graphs
+from zoo import GraphNet, make_dataset, make_graph
 
 
 def units_of(graph):

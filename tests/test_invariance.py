@@ -1,4 +1,4 @@
-"""An example's scores never depend on what it is batched with, and a call leaves no trace."""
+"""Batching and side effects on awkward models. test_checks.py has the general properties."""
 
 import copy
 from functools import cache
@@ -7,8 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Batch
@@ -16,7 +14,7 @@ from torch_geometric.loader import DataLoader
 
 from captum_graph.attr import GNNExplainer, IntegratedGradients, Saliency
 from captum_graph.errors import InputError, SlowPathWarning, UnsupportedModelError
-from zoo import LAYERS, METHODS, GraphNet, NodeNet, explainer, graphs, make_dataset, make_graph
+from zoo import LAYERS, METHODS, GraphNet, NodeNet, explainer, make_dataset, make_graph
 
 CLOSE = {"atol": 1e-6, "rtol": 0}
 pytestmark = pytest.mark.filterwarnings("ignore:the model's output does not depend")
@@ -29,9 +27,8 @@ def prepared(method, layer):
 
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("method", METHODS)
-@given(dataset=st.lists(graphs(), min_size=1, max_size=4), size=st.integers(1, 5))
-def test_alone_in_a_batch_and_at_any_chunk_size(method, layer, dataset, size):
-    attribute = prepared(method, layer)
+def test_the_librarys_own_layers_in_a_list_a_loader_and_a_batch(method, layer):
+    attribute, dataset, size = prepared(method, layer), make_dataset(4), 3
     alone = [attribute(graph) for graph in dataset]
     assert [len(scores) for scores in alone] == [graph.num_edges for graph in dataset]
     assert_close(attribute(dataset), alone, **CLOSE)
@@ -152,16 +149,7 @@ def test_calls_are_independent_in_any_order():
     assert_close(forwards, backwards, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_the_global_seed_does_not_matter(method):
-    model, graph, results = GraphNet(), make_graph(), []
-    for seed in range(5):
-        torch.manual_seed(seed)
-        results.append(explainer(method, model)(graph))
-    assert all(torch.equal(results[0], other) for other in results)
-
-
-def test_the_seed_argument_does():
+def test_the_seed_argument_matters():
     model, graph = GraphNet(), make_graph()
     first, second = (
         GNNExplainer(model, task="multiclass", seed=s).attribute(graph) for s in (0, 1)

@@ -18,9 +18,10 @@ from captum_graph._engine.neighbourhoods import Context
 from captum_graph.attr import GNNExplainer, InputXGradient, IntegratedGradients, Saliency
 from captum_graph.errors import InputError, SlowPathWarning, TooLargeError
 from captum_graph.metrics import fidelity
+from captum_graph.testing import graphs
 from helpers import FEATURES as D
 from helpers import dense
-from zoo import LAYERS, METHODS, ON_ENCODERS, NodeNet, explainer, graphs, make_dataset, make_graph
+from zoo import LAYERS, METHODS, ON_ENCODERS, NodeNet, explainer, make_dataset, make_graph
 
 CLOSE = {"atol": 1e-6, "rtol": 0}
 pytestmark = pytest.mark.filterwarnings("ignore:the model's output does not depend")

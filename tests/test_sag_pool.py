@@ -17,10 +17,11 @@ import captum_graph_pyg as pyg
 from captum_graph import nn as neutral
 from captum_graph.attr import TAGE, IntegratedGradients, PoolingAttention
 from captum_graph.errors import InputError
+from captum_graph.testing import graphs
 from helpers import FEATURES as D
 from helpers import assert_masks_delete
 from twins import on_dgl
-from zoo import METHODS, GraphNet, explainer, graphs, make_dataset, make_graph
+from zoo import METHODS, GraphNet, explainer, make_dataset, make_graph
 
 VARIANTS = ("plain", "augmented", "serial", "parallel")
 ARCHITECTURES = ("hierarchical", "global")

@@ -4,7 +4,6 @@ from itertools import pairwise
 
 import torch
 import torch_geometric.nn as gnn
-from hypothesis import strategies as st
 from torch import nn
 from torch_geometric.data import Data
 
@@ -51,19 +50,6 @@ def make_graph(nodes=9, edges=14, seed=0, kind="undirected"):
 def make_dataset(count=6):
     kinds = ("undirected", "directed", "messy")
     return [make_graph(5 + i % 7, 6 + i % 5, i, kinds[i % 3]) for i in range(count)]
-
-
-@st.composite
-def graphs(draw, max_nodes=8):
-    """Any graph: directed or not, with loops, parallel edges, or no edges."""
-    nodes = draw(st.integers(1, max_nodes))
-    node = st.integers(0, nodes - 1)
-    pairs = draw(st.lists(st.tuples(node, node), max_size=2 * max_nodes))
-    index = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
-    if draw(st.booleans()):
-        index = torch.cat([index, index.flip(0)], dim=1)
-    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
-    return Data(x=torch.randn(nodes, D, generator=generator), edge_index=index)
 
 
 QUICK = {

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from captum_graph.backend import Backend, Getter
 from captum_graph.errors import InputError
-from captum_graph.graph import SIDES, Field, Graph, Schema, Side
+from captum_graph.graph import SIDES, EdgeType, Field, Graph, Schema, Side
 from captum_graph.masking import EdgeMasks
 from captum_graph_dgl import layers
 from captum_graph_dgl.interception import intercepted
@@ -57,7 +57,7 @@ class DGLBackend(Backend):
             frame = _frame(native, field.side, schema.types(field.side)[field.type])
             if field.name not in frame:
                 raise InputError(f"a graph lacks the field {schema.label(field)} of the first one")
-            fields[field] = frame[field.name].detach()
+            fields[field] = frame[field.name]
         graphs, batch = native.batch_size, None
         if graphs > 1:
             counts = (native.batch_num_nodes(key).long() for key in schema.node_types)
@@ -120,6 +120,13 @@ class DGLBackend(Backend):
         native.ndata["feat"] = x
         if edge_attr is not None:
             native.edata["feat"] = edge_attr
+        return native
+
+    def from_typed_tensors(self, edges: Mapping[EdgeType, Tensor], x: Mapping[str, Tensor]) -> Any:
+        counts = {key: len(rows) for key, rows in x.items()}
+        native = dgl.heterograph({key: tuple(index) for key, index in edges.items()}, counts)
+        for key, rows in x.items():
+            _frame(native, "node", key)["feat"] = rows
         return native
 
     def is_message_passing(self, module: nn.Module) -> bool:

@@ -16,7 +16,7 @@ from torch_geometric.nn import HeteroConv, MessagePassing
 
 from captum_graph.backend import Backend, Getter
 from captum_graph.errors import InputError
-from captum_graph.graph import Field, Graph, Schema, join
+from captum_graph.graph import EdgeType, Field, Graph, Schema, join
 from captum_graph.masking import EdgeMasks
 from captum_graph_pyg import layers, stores
 from captum_graph_pyg.stores import Adjacency, Details, store_of
@@ -54,7 +54,7 @@ class PyGBackend(Backend):
                 raise InputError(
                     f"{schema.label(field)} {found} on a graph with {counts[side][t]} {side}s"
                 )
-            fields[field] = value.detach() if value.requires_grad else value
+            fields[field] = value
         graphs, batch = 1, None
         vectors = [store.get("batch") for store in typed["node"]]
         # A sampler's batch is one graph, even when it tells its seed nodes apart.
@@ -140,6 +140,11 @@ class PyGBackend(Backend):
 
     def from_tensors(self, edge_index: Tensor, x: Tensor, edge_attr: Tensor | None = None) -> Any:
         return Data(x=x, edge_index=edge_index, edge_attr=edge_attr)
+
+    def from_typed_tensors(self, edges: Mapping[EdgeType, Tensor], x: Mapping[str, Tensor]) -> Any:
+        data = HeteroData()
+        data.set_value_dict("x", dict(x))
+        return data.set_value_dict("edge_index", dict(edges))
 
     def export(self, graph: Graph) -> Any:
         native = graph.origins[0][0]

@@ -16,6 +16,10 @@ from captum_graph.errors import CaptumGraphWarning, SlowPathWarning, Unsupported
 
 _DELETION_RATES = (0.5, 0.15, 0.85, 0.5, 0.3, 0.7)
 _MANY_EDGES = 256
+NOT_BATCHED = (
+    "the model's output for a graph changes when other graphs share its batch, so examples "
+    "run one at a time. To regain the speed, pool and normalise per graph, using `batch`"
+)
 _INSTEAD = (
     "Use a method that deletes edges for real (Occlusion, ShapleyValues, SubgraphX, LinearTAGE), "
     'or explain features with wrt="node_features"'
@@ -157,11 +161,3 @@ def check_unions(runner: Runner, profile: Profile, examples: Examples) -> bool:
         profile.batchable = False
     profile.passed.add(check)
     return profile.batchable
-
-
-def warn_unbatchable(profile: Profile) -> None:
-    warn_once(
-        profile,
-        "the model's output for a graph changes when other graphs share its batch, so examples "
-        "run one at a time. To regain the speed, pool and normalise per graph, using `batch`",
-    )

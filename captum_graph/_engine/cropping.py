@@ -19,7 +19,7 @@ from captum_graph.graph import Graph
 if TYPE_CHECKING:
     from captum_graph._engine.job import Job
 
-_NOT_CROPPED = (
+NOT_CROPPED = (
     "the model's output on a neighbourhood differs from that on the whole graph, so every target "
     "runs on the whole graph. The usual causes are global attention, normalisation over the graph, "
     "and a parameter per node; to regain the speed for the last, look it up by a node field"
@@ -33,7 +33,7 @@ def crops(job: Job, graph: Graph, types: tuple[int, ...], focus: Tensor) -> Iter
     while done < focus.shape[1]:
         context = profile.context[types]
         if context is Context.WHOLE and not job.subject.every_edge:
-            checks.warn_once(profile, _NOT_CROPPED)
+            checks.warn_once(profile, NOT_CROPPED)
         if context is not Context.WHOLE and expected is None:
             expected = _whole_outputs(job, on_whole_graph(graph, focus, types))
         for part in _parts(job, index, focus, done, context):

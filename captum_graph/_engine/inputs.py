@@ -67,7 +67,7 @@ class Inputs:
         for native in self.natives():
             if not isinstance(native, backend.graph_classes):
                 raise InputError(f"inputs mix {type(native).__name__} with other kinds of graph")
-            graph = backend.read(native, schema)
+            graph = read_detached(backend, native, schema)
             pending.append(graph)
             cost += graph.num_nodes + graph.num_edges
             if cost >= budget:
@@ -78,12 +78,25 @@ class Inputs:
             yield validated_union(pending, read, position)
 
 
-def read_one(value: Any) -> tuple[Backend, Graph]:
+def read_detached(backend: Backend, native: Any, schema: Schema) -> Graph:
+    graph = backend.read(native, schema)
+    for field, values in graph.fields.items():
+        graph.fields[field] = values.detach() if values.requires_grad else values
+    return graph
+
+
+def read_one(value: Any, check_features: bool = False) -> tuple[Backend, Graph]:
     """One graph or batch, for work that needs no model."""
     native = _graph_in(value)
     backend = backend_for(native)
     assert backend is not None
-    return backend, validated_union([backend.read(native, backend.describe([native]))], ())
+    graph = read_detached(backend, native, backend.describe([native]))
+    return backend, validated_union([graph], usual_features(backend, graph) * check_features)
+
+
+def usual_features(backend: Backend, graph: Graph | Schema) -> list[Field]:
+    """The fields with the library's first name for features, which any model is taken to read."""
+    return [field for field in graph.fields if field.name in backend.feature_names[field.side][:1]]
 
 
 def _shuffles(loader: Any) -> bool:

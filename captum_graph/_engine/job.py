@@ -15,7 +15,13 @@ from captum_graph._engine.cropping import crops
 from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.focus import Focus, read_focus
 from captum_graph._engine.guard import Guard, guarded
-from captum_graph._engine.inputs import Inputs, captum_call, validated_union
+from captum_graph._engine.inputs import (
+    Inputs,
+    captum_call,
+    read_detached,
+    usual_features,
+    validated_union,
+)
 from captum_graph._engine.memory import check_pass, free_memory
 from captum_graph._engine.neighbourhoods import Context, Reach
 from captum_graph._engine.reach import measure_reach, on_whole_graph
@@ -60,7 +66,8 @@ def open_job(
         guard.override_with(backend.overrides)
         guard.adopt(subject.model)
         runner = Runner(subject.model, backend, binding, level, guard, subject.task)
-        sample = max((backend.read(g, schema) for g in inputs.samples), key=lambda g: g.num_edges)
+        samples = (read_detached(backend, native, schema) for native in inputs.samples)
+        sample = max(samples, key=lambda graph: graph.num_edges)
         _check_device(guard, sample)
         if level == "rows" and sample.num_graphs > 1:
             with torch.no_grad():
@@ -92,7 +99,7 @@ class Job:
         if request.level != "graph" and not inputs.single:
             raise InputError("index= and links= refer to one graph or batch, not to several")
         position = [id(g) for g in inputs.samples].index(id(sample.origins[0][0]))
-        features = [f for f in sample.fields if f.name in runner.backend.feature_names[f.side][:1]]
+        features = usual_features(runner.backend, sample)
         validated_union([sample], features, position)
         if request.level != "graph":
             self.focus = read_focus(sample, request.index, request.links)
@@ -256,7 +263,7 @@ class Job:
         if min(examples.size, most) > 1 and not checks.check_unions(
             self.runner, self.profile, examples
         ):
-            checks.warn_unbatchable(self.profile)
+            checks.warn_once(self.profile, checks.NOT_BATCHED)
             most = 1
         for part in examples.split(self.budget, most):
             check_pass(self.profile, part.cost, part.graph.device)

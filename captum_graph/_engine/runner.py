@@ -157,7 +157,7 @@ class Runner:
         if output.dim() < 2 and size == 1:
             return output.reshape(1, -1)
         if output.dim() == 0 or len(output) != size:
-            raise InputError(_wrong_rows(self.level, tuple(output.shape), graph, size))
+            raise _wrong_rows(self.level, tuple(output.shape), graph, size)
         return _as_rows(output)
 
     def node_table(self, output: Any, graph: Graph, node_type: int) -> Tensor:
@@ -214,14 +214,19 @@ def _as_rows(output: Tensor) -> Tensor:
     return output.reshape(-1, 1) if output.dim() < 2 else output.flatten(1)
 
 
-def per_node_error(shape: tuple[int, ...]) -> str:
-    return (
-        f"the model returned shape {shape}, a row per node: say which nodes to explain with "
-        'index=, or which links with links= (and level="node" or "link" for a learned explainer)'
-    )
+class RowPerNodeError(InputError):
+    @classmethod
+    def of(cls, shape: tuple[int, ...]) -> RowPerNodeError:
+        return cls(
+            f"the model returned shape {shape}, a row per node: say which nodes to explain with "
+            'index=, or which links with links= (and level="node" or "link" for a learned '
+            "explainer)"
+        )
 
 
-def _wrong_rows(level: Level, shape: tuple[int, ...], graph: Graph, size: int) -> str:
+def _wrong_rows(level: Level, shape: tuple[int, ...], graph: Graph, size: int) -> InputError:
     if level == "graph" and shape[:1] in [(count,) for count in graph.node_counts]:
-        return per_node_error(shape)
-    return f"the model must return a row per {level}, but it returned shape {shape} for {size}"
+        return RowPerNodeError.of(shape)
+    return InputError(
+        f"the model must return a row per {level}, but it returned shape {shape} for {size}"
+    )

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.neighbourhoods import Context, Reach
-from captum_graph._engine.runner import Fusion, Runner, per_node_error, private_copy
+from captum_graph._engine.runner import Fusion, RowPerNodeError, Runner, private_copy
 from captum_graph._replay.tape import leaves
-from captum_graph.errors import InputError, UnsupportedModelError
+from captum_graph.errors import UnsupportedModelError
 from captum_graph.graph import Field, Schema
 from captum_graph.masking.primitives import METADATA
 
@@ -156,4 +156,4 @@ def _refuse_row_per_node(runner: Runner, sample: Examples, output: Tensor) -> No
     except Exception:  # A model for one size of graph.
         return
     if grew:
-        raise InputError(per_node_error(tuple(output.shape)))
+        raise RowPerNodeError.of(tuple(output.shape))

@@ -106,8 +106,13 @@ class EdgeNetwork(nn.Module):
         self.contexts.calibrate(join([view.context for view in views]), join(types))
 
     def forward(self, view: View) -> Tensor:
-        counts = view.chunk.examples.graph.node_counts
-        source, target = self.nodes(view.nodes, counts, self.ends.weight).chunk(2, dim=1)
+        counts, whole = view.chunk.examples.graph.node_counts, view.chunk.examples.whole
+        if whole is not None and view.rows is not None and len(view.table) < len(view.rows):
+            nodes = self.nodes(view.table, whole.node_counts, self.ends.weight)
+            nodes = nodes.index_select(0, view.rows)  # The neighbourhoods overlap.
+        else:
+            nodes = self.nodes(view.nodes, counts, self.ends.weight)
+        source, target = nodes.chunk(2, dim=1)
         sizes = [len(view.context) * (t == view.context_types[0]) for t in range(len(counts))]
         context = (
             self.contexts(view.context, sizes, self.context.weight[:, 1:])

@@ -5,15 +5,14 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from captum_graph._files import write_atomically
 from captum_graph.errors import InputError
 
 FORMAT_VERSION = 1
@@ -32,20 +31,11 @@ def fingerprint(weights: Iterable[Tensor]) -> set[str]:
 
 
 def write(path: str | os.PathLike, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
-    """Replace the file all at once, or not at all."""
-    path = Path(path).resolve()
     metadata = {_KEY: json.dumps({"format": FORMAT_VERSION, **header})}
     content = safetensors.torch.save(
         {k: v.cpu().contiguous() for k, v in tensors.items()}, metadata
     )
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("wb") as file:
-            file.write(content)
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(path, content)
 
 
 def read(path: str | os.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -45,6 +45,9 @@ class GraphAttribution(Attribution):
     additive: ClassVar[bool] = True
     """Whether tied edges split their score between them, or each get all of it."""
 
+    complete: ClassVar[bool] = False
+    """Whether an example's scores add up to the target's change from the baseline."""
+
     single_pass: ClassVar[bool] = False
     """Whether the work is so short that validating all inputs first would not pay."""
 
@@ -167,6 +170,8 @@ class PlainAttribution(GraphAttribution):
 
 class PathAttribution(GraphAttribution):
     """A method whose scores add up to the target's change from a baseline."""
+
+    complete = True
 
     @property
     def multiplies_by_inputs(self) -> bool:

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from captum_graph._engine.chunk import Chunk
 from captum_graph._engine.runner import Masking
 from captum_graph._engine.tasks import TaskName
+from captum_graph._learning.layers import any_link
 from captum_graph.attr._base import PlainAttribution
 from captum_graph.errors import InputError, UnsupportedModelError
+from captum_graph.graph import Graph
 from captum_graph.nn.top_k import Selection
 
 _SCORE_RANGE = 2.0
@@ -57,10 +59,12 @@ class PoolingAttention(PlainAttribution):
         self.layer = layer
 
     def _explain(self, chunk: Chunk) -> Tensor:
-        graph, selections = chunk.examples.graph, self._selections(chunk)
+        # Scores at a crop's rim would be wrong, so they come from the whole graph.
+        examples = chunk.examples
+        graph = examples.whole or examples.graph
         nodes = torch.arange(graph.num_nodes, device=graph.device)
         attention = chunk.outputs.new_zeros(graph.num_nodes)
-        for selection in selections:
+        for selection in self._selections(chunk, graph):
             if len(selection.scores) != len(nodes):
                 raise UnsupportedModelError(
                     f"a pooling layer scores {len(selection.scores)} nodes where {len(nodes)} were "
@@ -70,11 +74,12 @@ class PoolingAttention(PlainAttribution):
                 0, nodes, selection.scores.to(attention)
             )
             nodes = nodes[selection.nodes]
-        scores = chunk.variables.from_flat(attention, attention[graph.ends].mean(0))
+        attention = attention if examples.whole is None else attention[examples.node_source]
+        scores = chunk.variables.from_flat(attention, attention[examples.graph.ends].mean(0))
         return scores.expand(len(chunk.goals()), -1)
 
     @torch.no_grad()
-    def _selections(self, chunk: Chunk) -> list[Selection]:
+    def _selections(self, chunk: Chunk, graph: Graph) -> list[Selection]:
         """What each pooling layer chose in one pass, up to ``layer``."""
         runner, passes = chunk.job.runner, defaultdict(list)
 
@@ -87,7 +92,7 @@ class PoolingAttention(PlainAttribution):
             for module in chunk.job.profile.modules:
                 if not isinstance(module, torch.jit.ScriptModule):
                     stack.enter_context(module.register_forward_hook(listen))
-            chunk.examples.remember(runner.outputs(chunk.examples))
+            runner.on_copy(graph, any_link(chunk.job, graph))
         heard = passes[runner.passes]
         within = None if self.layer is None else set(self.layer.modules())
         stops = [n for n, (module, _) in enumerate(heard, 1) if within is None or module in within]

@@ -29,6 +29,8 @@ class ShapleyValues(PerturbationAttribution):
         >>> scores = ShapleyValues(model, task="multiclass").attribute(dataset, n_samples=200)
     """
 
+    complete = True
+
     def __init__(
         self,
         model: Callable[..., Any],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -9,8 +10,8 @@ import numpy as np
 import torch
 
 from captum_graph._engine.tasks import check_choice
-from captum_graph.backend import backend_named
-from captum_graph.errors import InputError
+from captum_graph.backend import backend_called
+from captum_graph.errors import CaptumGraphWarning, InputError
 
 ELEMENTS = ("C", "N", "O", "S", "F", "Cl", "Br", "I", "P")
 BOND_TYPES = ("SINGLE", "DOUBLE", "TRIPLE", "AROMATIC")
@@ -25,7 +26,6 @@ BOND_CODES = (6, 3)
 
 _CHIRALITIES = {"CHI_TETRAHEDRAL_CW": 1, "CHI_TETRAHEDRAL_CCW": 2}
 _DIRECTIONS = {"ENDUPRIGHT": 1, "ENDDOWNRIGHT": 2}
-_PACKAGES = {"pyg": "torch_geometric", "dgl": "dgl"}
 
 
 def parse(smiles: str) -> Any:
@@ -45,6 +45,7 @@ def from_smiles(
     backend: Literal["pyg", "dgl"] = "pyg",
     *,
     features: Literal["vectors", "codes"] = "vectors",
+    invalid: Literal["raise", "none"] = "raise",
 ) -> Any:
     """A graph for one SMILES string, or a list of graphs for several.
 
@@ -54,30 +55,29 @@ def from_smiles(
     Args:
         features: ``"vectors"`` are 13 numbers per atom and 4 per bond. ``"codes"`` are two integers
             for each, as ``GINEncoder`` and the pretrained models of Hu et al. (2020) take them.
-
-    Raises:
-        InputError: Naming the strings that do not parse.
+        invalid: For strings that do not parse, ``"raise"`` an error that names them, or name them
+            in a warning and leave ``None`` in their places, so that labels stay aligned.
 
     Example:
         >>> from_smiles("CCO").edge_index.tolist()
         [[0, 1, 1, 2], [1, 0, 2, 1]]
     """
-    check_choice("backend", backend, _PACKAGES)
     check_choice("features", features, _FEATURES)
-    if isinstance(smiles, str):
-        return from_smiles([smiles], backend, features=features)[0]
-    make, graphs, failures = backend_named(_PACKAGES[backend]), [], []
-    assert make is not None
-    for position, text in enumerate(smiles):
-        molecule = parse(text)
-        if molecule is None:
+    check_choice("invalid", invalid, ("raise", "none"))
+    make, failures = backend_called(backend), []
+    graphs: list[Any] = []
+    for position, text in enumerate([smiles] if isinstance(smiles, str) else smiles):
+        if (molecule := parse(text)) is None:
             failures.append(f"{position}: {text!r}")
-        elif not failures:
-            graphs.append(make.from_tensors(*_tensors(molecule, features)))
+        wanted = molecule is not None and (invalid == "none" or not failures)
+        graphs.append(make.from_tensors(*_tensors(molecule, features)) if wanted else None)
     if failures:
         more = f", and {len(failures) - 20} more" if len(failures) > 20 else ""
-        raise InputError(f"RDKit cannot parse the SMILES at {', '.join(failures[:20])}{more}")
-    return graphs
+        message = f"RDKit cannot parse the SMILES at {', '.join(failures[:20])}{more}"
+        if invalid == "raise":
+            raise InputError(message)
+        warnings.warn(message, CaptumGraphWarning, stacklevel=2)
+    return graphs[0] if isinstance(smiles, str) else graphs
 
 
 def _atom_vector(atom: Any) -> list[float]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from captum_graph._engine.binding import bind
 from captum_graph._engine.examples import Examples, consecutive, whole_graphs
-from captum_graph._engine.inputs import Inputs
+from captum_graph._engine.inputs import Inputs, usual_features
 from captum_graph._engine.runner import private_copy
 from captum_graph.errors import InputError
 from captum_graph.graph import Graph
@@ -32,9 +32,7 @@ class Feed:
 
     def blocks(self, budget: int) -> Iterator[Graph]:
         """Unions of about ``budget`` nodes and edges, in order."""
-        names = self._backend.feature_names
-        features = [field for field in self.schema.fields if field.name in names[field.side]]
-        return self._inputs.blocks(self.schema, features, budget)
+        return self._inputs.blocks(self.schema, usual_features(self._backend, self.schema), budget)
 
     @cached_property
     def _examples(self) -> Examples:

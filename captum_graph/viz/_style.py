@@ -6,10 +6,27 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from captum_graph.errors import InputError
 
 # Blue against orange stays distinct with the common kinds of colour blindness.
 _OPPOSES, _NEUTRAL, _SUPPORTS = "#3b8fd4", "#f7f7f7", "#f26a0f"
+OUTLINE = "#8c8c8c"
+
+CATEGORIES = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#8c8c8c",
+    "#000000",
+)
+"""Okabe and Ito's colours."""
+
+MARKERS = "osD^vpPXh"
 
 
 class ColourScale:
@@ -34,8 +51,16 @@ class ColourScale:
     def __call__(self, score: Any) -> Any:
         return self._mapping.to_rgba(score)
 
-    def add_legend(self, ax: Any) -> None:
-        ax.figure.colorbar(self._mapping, ax=ax, shrink=0.7, label="score")
+    def add_legend(self, ax: Any, label: str = "score") -> None:
+        """``ax`` may be an array of axes."""
+        np.ravel(ax)[0].figure.colorbar(self._mapping, ax=ax, shrink=0.7, label=label)
+
+
+def add_key(ax: Any, handles: Sequence[Any], names: Sequence[Any], **options: Any) -> None:
+    """A legend whose names are plain text, even with dollar signs or a leading underscore."""
+    legend = ax.legend(handles, [" "] * len(handles), frameon=False, fontsize="small", **options)
+    for text, name in zip(legend.get_texts(), names):
+        text.set(text=str(name), parse_math=False)
 
 
 def axes_or_new(ax: Any, title: str | None) -> Any:

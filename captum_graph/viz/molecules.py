@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from captum_graph.errors import InputError
 from captum_graph.viz._style import ColourScale, axes_or_new
 
 _PIXELS = (900, 660)
+_MOST_PICTURES = 200
 
 
 def draw_molecule(
@@ -35,37 +37,98 @@ def draw_molecule(
         atom_scores: One per atom.
 
     Example:
-        >>> draw_molecule("CCO", scores, edge_index=graph.edge_index).figure.savefig("ethanol.png")
+        >>> draw_molecule("CCO", torch.rand(4)).figure.savefig("ethanol.png")
     """
-    from matplotlib.image import imread
-    from rdkit.Chem.Draw import rdMolDraw2D
-
-    parsed = parse(molecule) if isinstance(molecule, str) else molecule
-    if parsed is None:
-        raise InputError(f"RDKit cannot parse the SMILES {molecule!r}")
+    parsed = _parsed(molecule)
     bonds = {} if scores is None else _bond_scores(parsed, scores, edge_index)
     atoms = {} if atom_scores is None else dict(enumerate(atom_scores.flatten().tolist()))
     if atoms and len(atoms) != parsed.GetNumAtoms():
         raise InputError(f"there are {len(atoms)} atom_scores for {parsed.GetNumAtoms()} atoms")
-    scale = ColourScale([*bonds.values(), *atoms.values()])
+    scale, ax = ColourScale([*bonds.values(), *atoms.values()]), axes_or_new(ax, title)
+    _paint(parsed, bonds, atoms, scale, ax)
+    if bonds or atoms:
+        scale.add_legend(ax)
+    return ax
+
+
+def draw_molecule_grid(
+    molecules: Sequence[Any],
+    scores: Sequence[Tensor],
+    tasks: Sequence[str] | None = None,
+    *,
+    edge_indices: Sequence[Tensor] | None = None,
+    relative: bool = True,
+    ax: Any = None,
+) -> Any:
+    """Draw a row per molecule and a column per task, and return the array of axes.
+
+    Args:
+        scores: Per molecule ``[tasks, E]``, as ``attribute(graphs, target="all")`` returns them.
+        tasks: The columns' titles.
+        edge_indices: Per molecule, as in :func:`draw_molecule`.
+        relative: Scale each picture by its own largest score. Else all share one scale.
+        ax: An array of axes to fill.
+
+    Example:
+        >>> axes = draw_molecule_grid(["CCO"], [torch.rand(2, 4)], ["toxic", "soluble"])
+    """
+    from matplotlib import pyplot
+
+    stacks = [torch.atleast_2d(each) for each in scores]
+    rows, columns = len(molecules), len(stacks[0]) if stacks else 0
+    found = {len(each) for each in stacks} | ({columns} if tasks is None else {len(tasks)})
+    if len(stacks) != rows or len(found) != 1 or not 0 < rows * columns <= _MOST_PICTURES:
+        raise InputError(
+            f"a grid needs 1 to {_MOST_PICTURES} pictures, and [tasks, E] scores per molecule, but "
+            f"there are {rows} molecules, {len(stacks)} scores, and {sorted(found)} tasks"
+        )
+    parsed, cells = list(map(_parsed, molecules)), []
+    for molecule, stack, edges in zip(parsed, stacks, edge_indices or [None] * rows, strict=True):
+        for bonds in (_bond_scores(molecule, row, edges) for row in stack):
+            unit = (max(map(abs, bonds.values()), default=0) if relative else 1) or 1
+            cells.append({bond: score / unit for bond, score in bonds.items()})
+    scale = ColourScale([score for cell in cells for score in cell.values()])
+    if ax is None:
+        size = (3 * columns + 1, 2.2 * rows + 0.4)
+        ax = pyplot.subplots(rows, columns, figsize=size, layout="constrained")[1]
+    if np.size(ax) != len(cells):
+        raise InputError(f"ax holds {np.size(ax)} axes for {rows} by {columns} pictures")
+    axes = np.reshape(ax, (rows, columns))
+    for (row, column), cell in zip(np.ndindex(rows, columns), cells):
+        title = None if row or tasks is None else str(tasks[column])
+        _paint(parsed[row], cell, {}, scale, axes_or_new(axes[row, column], title))
+    scale.add_legend(axes, "score, relative to each picture's largest" if relative else "score")
+    return axes
+
+
+def _parsed(molecule: Any) -> Any:
+    parsed = parse(molecule) if isinstance(molecule, str) else molecule
+    if parsed is None:
+        raise InputError(f"RDKit cannot parse the SMILES {molecule!r}")
+    return parsed
+
+
+def _paint(
+    molecule: Any, bonds: dict[int, float], atoms: dict[int, float], scale: ColourScale, ax: Any
+) -> None:
+    from matplotlib.image import imread
+    from rdkit.Chem.Draw import rdMolDraw2D
+
     drawer = rdMolDraw2D.MolDraw2DCairo(*_PIXELS)
     options = drawer.drawOptions()
     options.useBWAtomPalette()
     options.bondLineWidth, options.highlightBondWidthMultiplier = 3, 10
     rdMolDraw2D.PrepareAndDrawMolecule(
         drawer,
-        parsed,
+        molecule,
         highlightAtoms=list(atoms),
         highlightAtomColors={atom: scale(score) for atom, score in atoms.items()},
         highlightBonds=list(bonds),
         highlightBondColors={bond: scale(score) for bond, score in bonds.items()},
     )
     drawer.FinishDrawing()
-    ax = axes_or_new(ax, title)
     ax.imshow(imread(io.BytesIO(drawer.GetDrawingText())))
     ax.set_axis_off()
-    scale.add_legend(ax)
-    return ax
 
 
 def _bond_scores(molecule: Any, scores: Tensor, edge_index: Tensor | None) -> dict[int, float]:
