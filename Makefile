@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DGL2 := .venv-dgl2
 
-.PHONY: demo test lint test-dgl2 benchmark
+.PHONY: api demo test lint test-dgl2 benchmark
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -19,6 +19,9 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+api: .venv/installed
+	$(BIN)/python docs/build_api.py
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)

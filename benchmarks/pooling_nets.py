@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 from torch_geometric import nn as gnn
-from torch_geometric.utils import to_dense_adj, to_dense_batch
+from torch_geometric.utils import subgraph, to_dense_adj, to_dense_batch
 
 WIDTH = 64
 
@@ -75,9 +75,19 @@ class DiffPool(nn.Module):
 
     def forward(self, x, edge_index, batch):
         x = self.first(x, edge_index).relu()
-        clusters, mask = to_dense_batch(self.assign_first(x, edge_index), batch)
-        x, adjacency = to_dense_batch(x, batch)[0], to_dense_adj(edge_index, batch)
-        x, adjacency, *losses = gnn.dense_diff_pool(x, adjacency, clusters, mask)
+        clusters = self.assign_first(x, edge_index)
+        # Padding every graph to the largest is slow, so like sizes go together.
+        size_class, parts = batch.bincount().log2().ceil().clamp(min=5), []
+        for each in size_class.unique():
+            own = (size_class == each)[batch]
+            owner = batch[own].unique(return_inverse=True)[1]
+            edges = to_dense_adj(subgraph(own, edge_index, relabel_nodes=True)[0], owner)
+            dense, mask = to_dense_batch(clusters[own], owner)
+            parts.append(gnn.dense_diff_pool(to_dense_batch(x[own], owner)[0], edges, dense, mask))
+        x, adjacency, *losses = zip(*parts)
+        order = size_class.argsort(stable=True).argsort()
+        x, adjacency = torch.cat(x)[order], torch.cat(adjacency)[order]
+        losses = [sum(each) / len(each) for each in losses]
         total = torch.cat([x.amax(1), x.mean(1)], dim=1)
         for conv, assign in zip(self.convs, self.assign):
             x = conv(x, adjacency).relu()

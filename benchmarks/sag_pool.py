@@ -71,6 +71,7 @@ def one_fold(dataset, name, fold):
     training, validation, test = ([graphs[i] for i in part] for part in (*parts, test))
     validation, test = (list(DataLoader(part, 128)) for part in (validation, test))
     torch.manual_seed(fold)
+    torch.set_flush_denormal(True)  # Weight decay takes unused weights there, which is slow.
     net = (OURS | BASELINES)[name](graphs[0].num_features)
     optimiser = torch.optim.Adam(net.parameters(), lr=LR, weight_decay=1e-4, foreach=True)
     loader, lowest, best_epoch = DataLoader(training, 128, shuffle=True), torch.inf, 0

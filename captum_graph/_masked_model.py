@@ -32,6 +32,7 @@ class MaskedModel(nn.Module):
         additional_forward_args: Further arguments of the model.
 
     Example:
+        >>> import captum.attr
         >>> masked = MaskedModel(model, graph)
         >>> scores = captum.attr.FeatureAblation(masked).attribute(
         ...     torch.ones(1, masked.num_edges), target=1
@@ -66,7 +67,7 @@ class MaskedModel(nn.Module):
         return open_job(subject, request, gradients=torch.is_grad_enabled())
 
     def chunks(self, job: Job, masks: Tensor, targets: Targets | None = None) -> Iterator[Chunk]:
-        """Copies of the example, whose inputs are the given rows of ``masks``."""
+        # Copies of the example, whose inputs are the given rows of the masks.
         if masks.dim() != 2 or masks.shape[1] != self.num_edges or len(masks) == 0:
             raise InputError(
                 f"masks must have shape [B, {self.num_edges}], not {list(masks.shape)}"

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from tqdm.auto import tqdm
+import warnings
+
+from tqdm import TqdmWarning
+
+with warnings.catch_warnings():
+    # In a notebook without widgets, tqdm complains, and then draws its bar as text.
+    warnings.simplefilter("ignore", TqdmWarning)
+    from tqdm.auto import tqdm
 
 
 def progress(total: int | None, unit: str, shown: bool | None) -> tqdm:

@@ -221,8 +221,8 @@ def test_pooling_attention_maps_each_layer_back():
         x, edges, _, _, kept, _ = pool(x, edges)
         nodes = nodes[kept]
     expected = torch.zeros(16)
-    for missed, (nodes, scores) in zip((2, 1, 0), stages):
-        expected[nodes] = scores - 2 * missed
+    for passed, (nodes, scores) in enumerate(stages):
+        expected[nodes] = scores + 2 * passed
     assert_close(PoolingAttention(net).attribute(graph, wrt="nodes"), expected)
     assert_close(PoolingAttention(net, net.pools[0]).attribute(graph, wrt="nodes"), stages[0][1])
     on_edges = PoolingAttention(twin).attribute([on_dgl(make_graph()), on_dgl(graph)])[1]
@@ -251,3 +251,14 @@ def test_pooling_attention_needs_a_pooling_layer():
         PoolingAttention(GraphNet()).attribute(make_graph())
     with pytest.raises(InputError, match="layer="):
         PoolingAttention(pyg.SAGPoolNet(D, 8, 3), nn.ReLU()).attribute(make_graph())
+
+
+@pytest.mark.parametrize("side", [pyg, on_dgl_side])
+def test_it_trains_under_autocast(side):
+    torch.set_default_dtype(torch.float32)
+    net, graph = side.SAGPoolNet(D, 8, 3, ratio=1.0).eval(), make_graph()
+    arguments = (graph.x, graph.edge_index) if side is pyg else (on_dgl(graph), graph.x)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = net(*arguments)
+    output.sum().backward()
+    assert_close(output.float(), net(*arguments), atol=0.02, rtol=0)

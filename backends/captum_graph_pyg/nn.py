@@ -10,6 +10,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 from captum_graph import nn as neutral
 from captum_graph.errors import InputError
+from captum_graph.masking.primitives import quiet_sparse
 from captum_graph.nn.structure import is_unwatched
 
 
@@ -41,8 +42,9 @@ class _Structure(neutral.Structure):
         if not self._normalised:
             edges, weights = gcn_norm(self.edge_index.long(), None, len(x), dtype=x.dtype)
             self._normalised = (edges, weights)
-            if is_unwatched(x) and not torch.is_autocast_enabled():
-                self._normalised = (to_torch_csr_tensor(edges.flip(0), weights, len(x)),)
+            if is_unwatched(x):
+                with quiet_sparse():
+                    self._normalised = (to_torch_csr_tensor(edges.flip(0), weights, len(x)),)
         return layer(x, *self._normalised)
 
     def among(self, nodes: Tensor) -> tuple[Tensor, Tensor]:

@@ -88,6 +88,11 @@ class Chunk:
             self._targets.check_count(len(outputs))
         return self._targets.goals(outputs, self.start)
 
+    @property
+    def owner(self) -> Tensor:
+        """The example of each variable."""
+        return self.variables.owner
+
     def total(self, values: Tensor) -> Tensor:
         """Add up ``[..., variables]`` by example."""
         return sum_by(self.variables.owner, values, self.size)

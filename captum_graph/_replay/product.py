@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import wrap_torch_function
+
+from captum_graph.masking.primitives import quiet_sparse
 
 DTYPES = (torch.float32, torch.float64)
 
@@ -85,8 +86,7 @@ class _Matrix:
 
     def zeros(self, like: Tensor) -> Tensor:
         if like.dtype not in self._zeros:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Torch announces that CSR is in beta.
+            with quiet_sparse():
                 self._zeros[like.dtype] = torch.sparse_csr_tensor(
                     self.row_starts, self.column, like.new_zeros(len(self.column)), self.shape
                 )

@@ -68,7 +68,7 @@ def summing_index(name: str, args: tuple, kwargs: dict) -> Tensor | None:
 
 
 def leaves(tree: Any) -> list[Any]:
-    found = []
+    found: list[Any] = []
     for branch in (
         tree.values() if isinstance(tree, dict) else tree if isinstance(tree, _NESTED) else (tree,)
     ):

@@ -48,7 +48,7 @@ class Occlusion(PerturbationAttribution):
 
 def _drops(chunk: Chunk, goals: list[Goal], baseline: Tensor) -> Tensor:
     """In turn j, every example loses its variable number j."""
-    owner, place = chunk.variables.owner, chunk.variables.place
+    owner, place = chunk.owner, chunk.variables.place
     turns = torch.arange(int(place.max()) + 1, device=place.device)
     batches = chunk.switches(baseline, len(turns), lambda some: place != turns[some, None])
     values = torch.cat([chunk.values(goals, outputs) for outputs in batches], dim=1)

@@ -24,10 +24,10 @@ _SCORE_RANGE = 2.0
 
 
 class PoolingAttention(PlainAttribution):
-    """A node's score in the last pooling layer, and for an edge the mean of its ends.
+    """A node's score in the last pooling layer that saw it, and for an edge the mean of its ends.
 
-    A node that was dropped before that layer has the score with which it was dropped, less 2 for
-    each layer that it missed. Scores show where the model looks, and do not depend on the target.
+    Each earlier layer that a node got through adds 2, so with one layer these are its own scores.
+    They show where the model looks, and do not depend on the target.
     It reads :class:`~captum_graph.nn.SAGPool`, and PyG's ``SAGPooling``, ``TopKPooling`` and
     ``ASAPooling``. The other arguments are those of :class:`GraphAttribution`.
 
@@ -64,15 +64,13 @@ class PoolingAttention(PlainAttribution):
         graph = examples.whole or examples.graph
         nodes = torch.arange(graph.num_nodes, device=graph.device)
         attention = chunk.outputs.new_zeros(graph.num_nodes)
-        for selection in self._selections(chunk, graph):
+        for passed, selection in enumerate(self._selections(chunk, graph)):
             if len(selection.scores) != len(nodes):
                 raise UnsupportedModelError(
                     f"a pooling layer scores {len(selection.scores)} nodes where {len(nodes)} were "
                     "left, so the layers are not in one chain: pass the first of them as layer="
                 )
-            attention = (attention - _SCORE_RANGE).index_copy(
-                0, nodes, selection.scores.to(attention)
-            )
+            attention[nodes] = selection.scores.to(attention) + passed * _SCORE_RANGE
             nodes = nodes[selection.nodes]
         attention = attention if examples.whole is None else attention[examples.node_source]
         scores = chunk.variables.from_flat(attention, attention[examples.graph.ends].mean(0))
@@ -84,7 +82,7 @@ class PoolingAttention(PlainAttribution):
         runner, passes = chunk.job.runner, defaultdict(list)
 
         def listen(module: nn.Module, args: tuple, output: Any) -> None:
-            found = output if isinstance(output, Selection) else None
+            found: Any = output if isinstance(output, Selection) else None
             if found or (found := runner.backend.selection(module, args, output)):
                 passes[runner.passes].append((module, Selection(*found)))
 

@@ -70,7 +70,7 @@ class ShapleyValues(PerturbationAttribution):
         return self._attribute_by_size(baselines, estimate, request, target, wrt)
 
     def _estimate(self, chunk: Chunk, goals: list[Goal], baseline: Tensor, pairs: int) -> Tensor:
-        owner, place = chunk.variables.owner, chunk.variables.place
+        owner, place = chunk.owner, chunk.variables.place
         players = owner.bincount(minlength=chunk.size)
         members, weights, ridge = _coalitions(players, pairs, self.seed)
         present = members[owner, :, place].T

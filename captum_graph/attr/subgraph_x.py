@@ -89,7 +89,7 @@ class SubgraphX(PlainAttribution):
                 answers = dict(enumerate(values.T.tolist()))
         lengths = game.chunk.inputs.new_tensor([len(path) for path in paths])
         survived = game.edges_within(game.members(paths, max(map(len, paths)))).sum(0)
-        return (survived + 1) / (lengths + 1)[game.chunk.variables.owner]
+        return (survived + 1) / (lengths + 1)[game.chunk.owner]
 
 
 class _Game:

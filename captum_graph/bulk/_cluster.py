@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ def connected() -> Iterator[None]:
         patch.dict(os.environ, settings),
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", address != "local"),
     ):
-        ray.init(address, include_dashboard=False, logging_level="warning")
+        ray.init(address, include_dashboard=False, logging_level=logging.WARNING)
         try:
             yield
         finally:

@@ -70,8 +70,9 @@ class _Work:
         good = [graph for graph in graphs if graph is not None]
         if (device := self.device).type != "cpu":
             good = [copy.copy(graph).to(device) for graph in good]
-        options = self.options | {"show_progress": False}
-        if _is_per_graph(target := options.get("target")):
+        options: dict[str, Any] = self.options | {"show_progress": False}
+        target: Any = options.get("target")
+        if _is_per_graph(target):
             options["target"] = [int(target[p]) for p, g in zip(positions, graphs) if g is not None]
         try:
             found = iter(self.explainer.attribute(good, **options))
@@ -179,12 +180,14 @@ def _check(inputs: Any, ids: Any, options: dict[str, Any]) -> int:
     indexable = isinstance(inputs, Sized) and hasattr(inputs, "__getitem__")
     if not indexable or isinstance(inputs, (str, dict)) or is_one_graph(inputs) or not len(inputs):
         raise InputError("inputs must be a list or an indexable dataset, and not empty")
-    count, target = len(inputs), options.get("target")
+    count, target = len(inputs), options.get("target", 0)
     if ids is not None and not len(ids) == len(set(ids)) == count:
         raise InputError(f"ids has {len(set(ids)):,} distinct values for {count:,} inputs")
-    if _is_per_graph(target) and len(target) != count:  # type: ignore[arg-type]
-        raise InputError(f"target has {len(target)} entries, but there are {count} inputs")  # type: ignore[arg-type]
-    refused = [name for name in ("index", "links", "return_convergence_delta") if name in options]
+    if _is_per_graph(target) and len(target) != count:
+        raise InputError(f"target has {len(target)} entries, but there are {count} inputs")
+    refused: list[str] = [
+        name for name in ("index", "links", "return_convergence_delta") if name in options
+    ]
     refused += [
         name for name in ("wrt", "baselines") if isinstance(options.get(name), (tuple, list))
     ]

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
@@ -18,6 +22,14 @@ def along(values: Tensor, dim: int, ndim: int) -> Tensor:
     if ndim == 1:
         return values
     return values.view([values.shape[0] if axis == dim else 1 for axis in range(ndim)])
+
+
+@contextmanager
+def quiet_sparse() -> Iterator[None]:
+    """Torch announces that its sparse layouts are in beta, which is not our users' concern."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse ")
+        yield
 
 
 def at_most_one(weights: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ class _Random(PlainAttribution):
 
     def _explain(self, chunk: Chunk) -> Tensor:
         # Each example draws its own stretch of one stream.
-        place = chunk.variables.place + 7919 * (chunk.variables.owner + chunk.start)
+        place = chunk.variables.place + 7919 * (chunk.owner + chunk.start)
         draws = Noise(0, place % 2**20, chunk.inputs.dtype).uniform(range(len(chunk.goals())))
         return draws.to(chunk.inputs.dtype)
 
@@ -88,7 +88,9 @@ def compare(
         head: For the TAGEs among them. ``model`` is then the encoder followed by this head.
 
     Example:
-        >>> print(compare(model, dataset, [Saliency(model), Occlusion(model)], task="multiclass"))
+        >>> table = compare(model, dataset, [Saliency(model), Occlusion(model)], task="multiclass")
+        >>> list(table.rows)
+        ['Saliency', 'Occlusion', 'Random']
     """
     if isinstance(inputs, Iterator):
         inputs = list(inputs)

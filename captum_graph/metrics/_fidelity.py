@@ -46,7 +46,8 @@ def fidelity(
             ``additional_forward_args``, ``internal_batch_size`` and ``show_progress``.
 
     Example:
-        >>> fidelity(model, dataset, scores, task="multiclass").plus.mean()
+        >>> fidelity(model, dataset, scores, task="multiclass").plus.shape == (len(dataset),)
+        True
     """
     Task(task).required("fidelity")
     budget = Budget(fraction, k)

@@ -32,7 +32,8 @@ def ground_truth(scores: Any, truth: Any, *, k: int | None = None) -> GroundTrut
         k: The edges that precision and recall select. The default is as many as are true.
 
     Example:
-        >>> ground_truth(scores, [graph.edge_truth for graph in dataset]).auc.nanmean()
+        >>> float(ground_truth(torch.tensor([0.9, 0.2, 0.4]), torch.tensor([1, 1, 0])).pooled_auc)
+        0.5
     """
     values, marks, owner, size = _flatten(scores, truth)
     ranking = Ranking(values, torch.ones_like(marks), owner, size)

@@ -34,7 +34,8 @@ def stability(
         explain: Maps inputs to edge scores. Fix its ``target``, since the prediction may change.
 
     Example:
-        >>> stability(lambda graphs: explainer.attribute(graphs, target=1), dataset)
+        >>> explainer = Saliency(model)
+        >>> result = stability(lambda graphs: explainer.attribute(graphs, target=1), dataset)
     """
     check_share("rate", rate)
     check_positive("n_samples", n_samples)

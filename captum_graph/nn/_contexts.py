@@ -52,5 +52,5 @@ def draw_contexts(graph: Graph, hops: int) -> Contexts | None:
     nodes = inside.nonzero().squeeze(1)
     edges = inside[crop.graph.ends].all(0).nonzero().squeeze(1)
     ends = (inside.cumsum(0) - 1)[crop.graph.ends[:, edges]]
-    rings = crop.graph.take(nodes, edges, ends, owner, graph.origins[:1] * len(usable))  # type: ignore[operator]
+    rings = crop.graph.take(nodes, edges, ends, owner, [graph.origins[0]] * len(usable))
     return Contexts(rings, centres[usable], (distance[nodes] == hops).nonzero().squeeze(1))

@@ -1,13 +1,4 @@
-"""Three ways to train an encoder without labels.
-
-Each trains ``encoder`` in place and returns it in eval mode. They share these arguments:
-
-- ``encoder`` returns a row per node, or a dict of them by node type. One that pools has a method
-  ``embed_nodes`` that does.
-- ``graphs`` is a graph, or a list, dataset or loader of them. Batches move to the encoder's device.
-- ``epochs`` are by default as many as make 100 to 600 steps, and at least one.
-- ``batch_size`` counts graphs. A batch also stops at about 4,096 nodes, but holds at least one.
-"""
+"""Three ways to train an encoder without labels."""
 
 from __future__ import annotations
 
@@ -51,7 +42,8 @@ def pretrain_context_prediction(
 
     The ring runs from ``hops`` to ``hops + 2`` steps away, and a second encoder reads it. By
     default ``hops`` is 3, or the encoder's ``num_layers`` if that is less. The paper has 5, and
-    two million molecules to learn that harder task from.
+    two million molecules to learn that harder task from. The other arguments are as in
+    :func:`pretrain_autoencoder`.
 
     Example:
         >>> from captum_graph_pyg import GCNEncoder
@@ -94,7 +86,7 @@ def pretrain_grace(
     """Teach a node's embeddings in two damaged views to find each other (Zhu et al., 2020).
 
     Each view loses ``edge_rate`` of the edges, and ``feature_rate`` of the columns of real-valued
-    node features.
+    node features. The other arguments are as in :func:`pretrain_autoencoder`.
 
     Example:
         >>> from captum_graph_pyg import GCNEncoder
@@ -147,6 +139,16 @@ def pretrain_autoencoder(
 ) -> Encoder:
     """Teach dot products of embeddings to tell edges from random pairs (Kipf and Welling, 2016).
 
+    Like the other pretrainings, it trains ``encoder`` in place, and returns it in eval mode.
+
+    Args:
+        encoder: Returns a row per node, or a dict of them by node type. One that pools needs a
+            method ``embed_nodes`` that does.
+        graphs: A graph, or a list, dataset or loader of them. Batches move to the encoder's device.
+        epochs: By default as many as make 100 steps here, 400 for GRACE and 600 for context
+            prediction, and at least one.
+        batch_size: In graphs. A batch also stops at about 4,096 nodes, but holds at least one.
+
     Example:
         >>> from captum_graph_pyg import GCNEncoder
         >>> pretrained = pretrain_autoencoder(GCNEncoder(13, 32, 2), graph, epochs=5)
@@ -172,7 +174,8 @@ def pretrain_autoencoder(
 
 def _balanced(positive: Tensor, negative: Tensor) -> Tensor:
     """The cross-entropy of logits, with equal weight on the two kinds."""
-    return sum(F.softplus(each).sum() / max(len(each), 1) for each in (-positive, negative))  # type: ignore[return-value]
+    first, second = (F.softplus(each).sum() / max(len(each), 1) for each in (-positive, negative))
+    return first + second
 
 
 def _diagonal(matrix: Tensor) -> Tensor:

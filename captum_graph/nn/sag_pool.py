@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from captum_graph._engine.tasks import check_choice, check_positive
+from captum_graph.masking.primitives import quiet_sparse
 from captum_graph.nn.structure import GraphModule, Structure
 from captum_graph.nn.top_k import TopK
 
@@ -74,9 +75,9 @@ class SAGPool(GraphModule):
 def _within_two_hops(edge_index: Tensor, size: int) -> Tensor:
     """Where ``A + A @ A`` is not 0, off the diagonal."""
     ones = torch.ones(edge_index.shape[1], device=edge_index.device)
-    matrix = torch.sparse_coo_tensor(edge_index, ones, (size, size), check_invariants=False)
-    matrix = matrix.coalesce()
-    joined = (matrix + torch.sparse.mm(matrix, matrix)).coalesce().indices()
+    with quiet_sparse():
+        matrix = torch.sparse_coo_tensor(edge_index, ones, (size, size)).coalesce()
+        joined = (matrix + torch.sparse.mm(matrix, matrix)).coalesce().indices()
     return joined[:, joined[0] != joined[1]]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
 from captum_graph._ragged import starts_of
+from captum_graph._replay.product import DTYPES
 from captum_graph.nn.top_k import rounding
 
 
@@ -62,7 +63,8 @@ class Structure(ABC):
 
 def is_unwatched(x: Tensor) -> bool:
     """Whether fused kernels may run. Masks and recordings need to see plain operations."""
-    return not has_torch_function((x,)) and x.dtype in (torch.float32, torch.float64)
+    # Autocast, on any device, shows in the type of a product.
+    return not has_torch_function((x,)) and (x[:0].T[:0] @ x[:0]).dtype in DTYPES
 
 
 class GraphModule(nn.Module):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +35,7 @@ class TopK(nn.Module):
                 "ratio must be a share of the nodes, above 0 and at most 1.0, or a whole number "
                 f"of nodes as an int, not {ratio!r}"
             )
-        self.ratio = ratio
+        self.ratio: Any = ratio
 
     def extra_repr(self) -> str:
         return f"ratio={self.ratio}"

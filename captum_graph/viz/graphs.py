@@ -161,14 +161,16 @@ def _draw(
 
 def _names(graph: Graph, labels: Any) -> list[Any]:
     types = graph.schema.node_types
-    parts = [labels.get(t) for t in types] if isinstance(labels, Mapping) else [labels] * len(types)
+    parts: list[Any] = (
+        [labels.get(t) for t in types] if isinstance(labels, Mapping) else [labels] * len(types)
+    )
     for part, count in zip(parts, graph.node_counts):
         if part is not None and len(part) != count:
             raise InputError(f"there are {len(part)} labels for {count} nodes")
     return [part.tolist() if hasattr(part, "tolist") else part for part in parts]
 
 
-def _layout(nodes: list[int], pairs: list[list[int]]) -> dict[int, np.ndarray]:
+def _layout(nodes: list[int], pairs: list[list[int]]) -> dict[int, Any]:
     """Distances follow the paths. Pieces that no path joins lie a little further apart."""
     import networkx
 
@@ -182,7 +184,7 @@ def _layout(nodes: list[int], pairs: list[list[int]]) -> dict[int, np.ndarray]:
 
 def _draw_edges(
     ax: Any,
-    places: dict[int, np.ndarray],
+    places: dict[int, Any],
     pairs: Sequence[Sequence[int]],
     values: Tensor,
     one_way: Sequence[bool],
@@ -203,6 +205,7 @@ def _draw_edges(
             continue
         arrow = {
             "arrowstyle": "-|>" if directed else "-",
+            "connectionstyle": "arc3,rad=0.12",  # A straight line may run under another node.
             "mutation_scale": 10,
             "shrinkB": radius + 1,
         }

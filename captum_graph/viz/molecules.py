@@ -83,7 +83,8 @@ def draw_molecule_grid(
             f"there are {rows} molecules, {len(stacks)} scores, and {sorted(found)} tasks"
         )
     parsed, cells = list(map(_parsed, molecules)), []
-    for molecule, stack, edges in zip(parsed, stacks, edge_indices or [None] * rows, strict=True):
+    indices: Sequence[Any] = edge_indices or [None] * rows
+    for molecule, stack, edges in zip(parsed, stacks, indices, strict=True):
         for bonds in (_bond_scores(molecule, row, edges) for row in stack):
             unit = (max(map(abs, bonds.values()), default=0) if relative else 1) or 1
             cells.append({bond: score / unit for bond, score in bonds.items()})
