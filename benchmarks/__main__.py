@@ -2,12 +2,14 @@ import argparse
 import warnings
 from importlib import import_module
 
-from benchmarks.record import Record
+from benchmarks.record import DOCS, Record, publish
 
 SUITES = (
     "speed",
     "matrix",
     "scale",
+    "growth",
+    "cluster",
     "quality",
     "ground_truth",
     "heterogeneous",
@@ -26,6 +28,7 @@ def main():
         "--only", nargs="+", default=(), help="words that a key must all hold; a,b for either"
     )
     parser.add_argument("--tidy", action="store_true", help="drop results that newer ones replace")
+    parser.add_argument("--publish", action="store_true", help="write tables and pictures to docs/")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()}: choose from {SUITES}")
@@ -38,7 +41,11 @@ def main():
         suite.run(record)
         if options.tidy:
             record.tidy()
-        print(f"\n## {name}\n\n{suite.report(record.rows())}")
+        tables = suite.report(record.rows())
+        print(f"\n## {name}\n\n{tables}")
+        if options.publish:
+            publish(name, tables)
+            getattr(suite, "draw", lambda *_: None)(record.rows(), DOCS / "images")
 
 
 if __name__ == "__main__":

@@ -77,27 +77,38 @@ def pairs(batch):
     return pair - first[owner]
 
 
-def deletions(model, choose):
-    """Only the model's passes, on the edges that each of ``choose(numbers)`` keeps."""
+def occlusion(model):
     model = PerExample(model)
 
     @torch.no_grad()
     def run(*given):
         for batch in batches(*given):
-            for kept in choose(pairs(batch)):
-                model(batch.x, batch.edge_index[:, kept], batch)
+            pair = pairs(batch)
+            for turn in range(pair.max() + 2):
+                model(batch.x, batch.edge_index[:, pair != turn], batch)
 
     return run
 
 
-def occlusion(model):
-    return deletions(model, lambda pair: (pair != turn for turn in range(pair.max() + 2)))
+def kernel_shap(model, coalitions):
+    """Real deletions for all of a batch's examples at once, then a regression for each."""
+    model = PerExample(model)
 
+    @torch.no_grad()
+    def run(*given):
+        for batch in batches(*given):
+            pair = pairs(batch)
+            design = torch.rand(coalitions, int(pair.max()) + 1) < 0.5
+            values = torch.stack(
+                [model(batch.x, batch.edge_index[:, d[pair]], batch) for d in design]
+            )
+            players = pair.new_zeros(values.shape[1]).scatter_reduce(
+                0, owners(batch), pair + 1, "amax"
+            )
+            for count, own in zip(players, values[..., 1:2].unbind(1)):
+                torch.linalg.lstsq(design[:, :count].float(), own)
 
-def coalitions(model, count):
-    return deletions(
-        model, lambda pair: (torch.rand(pair.max() + 1)[pair] < 0.5 for _ in range(count))
-    )
+    return run
 
 
 def fidelity(model):

@@ -7,6 +7,7 @@ self-checks, and the batching.
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -17,9 +18,16 @@ from captum_graph import attr, metrics
 
 TASK = {"task": "multiclass"}
 SCENES = ("1 molecule", "512 molecules", "128 Cora nodes", "8 DD graphs")
-METHODS = [name for name in attr.__all__ if name != "PoolingAttention"]
+METHODS = attr.__all__
 LEARNED = [name for name in METHODS if hasattr(getattr(attr, name), "fit")]
-METRICS = ("fidelity", "fidelity_curve", "robust_fidelity", "node_removal_fidelity", "stability")
+METRICS = (
+    "fidelity",
+    "fidelity_curve",
+    "robust_fidelity",
+    "node_removal_fidelity",
+    "stability",
+    "ground_truth",
+)
 JOBS = (*METHODS, *(f"{name}.fit" for name in LEARNED), *METRICS)
 COALITIONS, FIT_STEPS = 200, 200
 
@@ -67,9 +75,15 @@ def ours(job, on, warm):
     if job.endswith(".fit"):
         return partial(fitted, job.removesuffix(".fit"), on, FIT_STEPS)
     if job == "stability":
-        return partial(metrics.stability, attr.Saliency(on.model), on.inputs, **where)
+        first = None if on.index is None else on.index[0]  # It takes one node at a time.
+        explain = partial(attr.Saliency(on.model).attribute, target=1, index=first)
+        return partial(metrics.stability, explain, on.inputs)
     if job in METRICS:
         scores = attr.Saliency(on.model).attribute(on.inputs, **where)
+        if job == "ground_truth":
+            many = isinstance(scores, list)
+            truth = [s > s.mean() for s in scores] if many else torch.rand(scores.shape[-1]) < 0.1
+            return partial(metrics.ground_truth, scores, truth)
         return partial(getattr(metrics, job), on.model, on.inputs, scores, **TASK, **where)
     if job in LEARNED:
         where |= {"head": on.model.head, **TASK} if "TAGE" in job else {}
@@ -90,9 +104,9 @@ def peer(job, on):
     elif job == "Occlusion" and on.index is None:
         run = batched_peers.occlusion(model)
     elif job == "ShapleyValues":
-        run = batched_peers.coalitions(model, COALITIONS if on.index is None else 10)
-        if on.index is not None:
-            return lambda: run(on.inputs, on.index) or 10 / COALITIONS
+        run = batched_peers.kernel_shap(model, COALITIONS)
+        if on.index is not None:  # Timed on every eighth node.
+            return lambda: run(on.inputs, on.index[::8]) or 1 / 8
     elif job == "fidelity":
         run = batched_peers.fidelity(model)
     elif job.startswith("PGExplainer") and on.index is None:
@@ -104,10 +118,20 @@ def peer(job, on):
     return run and partial(run, on.inputs, on.index)
 
 
+def with_sag_pool(on, backend):
+    first = on.inputs[0] if isinstance(on.inputs, list) else on.inputs
+    features = first.num_features if backend == "PyG" else first.ndata["feat"].shape[1]
+    return Scene(
+        import_module(f"captum_graph_{backend.lower()}").SAGPoolNet(features, 64, 2), on.inputs
+    )
+
+
 def measure(job, name):
     row = {}
     for backend in ("PyG", "DGL"):
-        run = ours(job, scene(name, backend), warm=name == "1 molecule")
+        on = scene(name, backend)
+        on = with_sag_pool(on, backend) if job == "PoolingAttention" else on
+        run = ours(job, on, warm=name == "1 molecule")
         (_, row[backend]), growth = peak_growth(best_time, run)
         row["MiB"] = max(row.get("MiB", 0), growth)
     if run := peer(job, scene(name, "PyG")):
@@ -119,7 +143,8 @@ def measure(job, name):
 def run(record):
     for name in SCENES:
         for job in JOBS:
-            if not (job.endswith(".fit") and name == "1 molecule"):
+            pointless = job.endswith(".fit") and name == "1 molecule"
+            if not pointless and (job, name) != ("PoolingAttention", "128 Cora nodes"):
                 record.measure((job, name), measure, job, name)
 
 

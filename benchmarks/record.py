@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 FOLDER = Path(__file__).parent / "results"
+DOCS = Path(__file__).parent.parent / "docs"
 
 
 class Record:
@@ -27,7 +28,8 @@ class Record:
             return
         if key in self._fresh or (not self.redo and key in self.rows()):
             return
-        row = {name: float(f"{value:.4g}") for name, value in function(*args).items()}
+        measured = function(*args).items()
+        row = {name: v if isinstance(v, int) else float(f"{v:.4g}") for name, v in measured}
         self._fresh.add(key)
         print(" / ".join(key), row, flush=True)
         FOLDER.mkdir(exist_ok=True)
@@ -66,6 +68,15 @@ def peak_growth(function, *args):
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, result = kibibytes("VmRSS"), function(*args)
     return result, (kibibytes("VmHWM") - before) / 1024
+
+
+def publish(suite, tables):
+    """Replace what stands between the suite's two markers, on the page that has them."""
+    marker = f"<!-- {suite} -->"
+    for page in DOCS.glob("*.md"):
+        parts = page.read_text(encoding="utf-8").split(marker)
+        if len(parts) == 3:
+            page.write_text(marker.join([parts[0], f"\n\n{tables}\n", parts[2]]), encoding="utf-8")
 
 
 def markdown(header, rows):

@@ -5,10 +5,11 @@ from functools import cache
 from typing import Any
 
 import torch
+from matplotlib import pyplot
 
 from benchmarks import data, encoders, models
 from benchmarks.record import markdown
-from captum_graph import attr, metrics
+from captum_graph import attr, metrics, viz
 from captum_graph.nn import embed, train_head
 
 MOLECULES = ("BACE", "HIV", "BBBP", "SIDER")
@@ -172,3 +173,43 @@ def report(rows):
             lines.append([f"{method}, published", *(f"/ {value:.3f}" for value in values)])
         tables.append(markdown([group, *names], lines))
     return "\n".join(tables)
+
+
+def draw(rows, folder):
+    folder.mkdir(exist_ok=True)
+    panels = [(g, n) for g, names in GROUPS.items() for n in names if g != "PPI" or n == "0"]
+    figure, axes = pyplot.subplots(3, 4, figsize=(15, 10), layout="constrained")
+    for (group, name), ax in zip(panels, axes.flat):
+        curves = {}
+        for method in METHODS:
+            plus = torch.tensor([[rows[group, name, method][f"plus {f}"]] for f in FRACTIONS])
+            curves[method] = metrics.FidelityCurve(torch.tensor(FRACTIONS), plus, plus)
+        viz.draw_fidelity_curves(curves, title=f"{group}: {name}", ax=ax)
+        key = ax.get_legend()
+        key.remove()
+    axes[-1, -1].legend(key.legend_handles, METHODS, loc="center", frameon=False)
+    axes[-1, -1].set_axis_off()
+    figure.savefig(folder / "fidelity_curves.png", dpi=75)
+    draw_molecules(folder)
+
+
+def draw_molecules(folder):
+    """For each task, the first held-out positive of a middling size that its head is sure of."""
+    explainer, shown = task_agnostic("GCN", "TAGE"), []
+    heads = [case("GCN", name).model.head for name in MOLECULES]
+    for name, head in zip(MOLECULES, heads):
+        graphs = [g for g in case("GCN", name).paper["inputs"] if 16 <= g.num_nodes <= 28]
+        sure = head(embed(encoder_of("GCN"), graphs))[:, 0] > 1
+        shown.append(graphs[int(sure.int().argmax())])
+    smiles = [graph.smiles for graph in shown]
+    per_task = explainer.attribute(
+        shown, "all", head=lambda z: torch.cat([head(z) for head in heads], 1), task="multilabel"
+    )
+    per_dimension = explainer.attribute(shown, condition=torch.eye(300)[:4])
+    for file, scores, titles in (
+        ("molecules_by_task", per_task, MOLECULES),
+        ("molecules_by_dimension", per_dimension, [f"dimension {n}" for n in range(4)]),
+    ):
+        viz.draw_molecule_grid(smiles, scores, titles)[0, 0].figure.savefig(
+            folder / f"{file}.png", dpi=90
+        )

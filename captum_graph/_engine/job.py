@@ -22,7 +22,7 @@ from captum_graph._engine.inputs import (
     usual_features,
     validated_union,
 )
-from captum_graph._engine.memory import check_pass, free_memory
+from captum_graph._engine.memory import check_pass, free_memory, keep_freed_blocks
 from captum_graph._engine.neighbourhoods import Context, Reach
 from captum_graph._engine.reach import measure_reach, on_whole_graph
 from captum_graph._engine.request import Request, Subject
@@ -49,6 +49,7 @@ def open_job(
 
     ``level`` says what the model returns, where the request does not.
     """
+    keep_freed_blocks()
     with guarded(gradients) as guard:
         binding, given = None, request.inputs
         if isinstance(given, Tensor):

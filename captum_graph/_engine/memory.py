@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import psutil
 import torch
 
@@ -9,6 +11,16 @@ from captum_graph._engine.survey import Profile
 from captum_graph.errors import TooLargeError
 
 _SURELY_FREE = 2**28
+
+
+@cache
+def keep_freed_blocks() -> None:
+    """Let glibc reuse what one pass frees for the next, which saves up to half of a step's time.
+
+    It returns memory to the system beyond twice the largest block, up to 32 MiB, that it has seen
+    freed. Else every pass would fault its pages in anew.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
 def free_memory(device: torch.device) -> int:

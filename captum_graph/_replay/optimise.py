@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -25,9 +25,13 @@ from captum_graph.masking.primitives import weighted_sum
 
 
 def optimise(tape: Tape) -> Tape:
+    rewrite: Callable[[Step], Any]
     for rewrite in (unfused, _simplify, _project_first, _Sharing()):
         tape = tape.rewritten(rewrite)
-    return _in_place(prune(tape).rewritten(Fusion()).rewritten(_fold))
+    tape, fusion = prune(tape), Fusion()
+    for rewrite in (fusion, _fold, fusion.of_the_rest):
+        tape = tape.rewritten(rewrite)
+    return _in_place(tape)
 
 
 def _fold(step: Step) -> Any:
