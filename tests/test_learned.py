@@ -17,6 +17,7 @@ from captum_graph import attr
 from captum_graph.attr import TAGE
 from captum_graph.attr.tage import infonce_loss, jse_loss
 from captum_graph.errors import InputError, NotFittedError
+from captum_graph.metrics import ground_truth
 from helpers import random_edges
 from zoo import METHODS, ON_ENCODERS, QUICK, GraphNet, NodeNet, make_dataset, make_graph
 
@@ -263,3 +264,19 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="disk full"):
         tage.save(file)
     assert [path.read_text() for path in Path(tmp_path).iterdir()] == ["old"]
+
+
+class Brittle(Bonds):
+    """Past a few lost edges, the embedding flies off in a direction that favours colour 2."""
+
+    def forward(self, x, edge_index, batch):
+        counts = super().forward(x, edge_index, batch)
+        bonds = gnn.global_add_pool(torch.ones_like(x)[edge_index[0]], batch[edge_index[0]])[:, :1]
+        return counts + 20 * (28 - bonds).relu() * (counts[:, 2:] - counts)
+
+
+def test_tage_keeps_near_the_data_on_a_brittle_encoder():
+    graphs = coloured(128)
+    scores = TAGE(Brittle(), steps=200, width=32).fit(graphs).attribute(graphs, condition=[1, 0, 0])
+    truth = [graph.x[graph.edge_index].prod(0)[:, 0].bool() for graph in graphs]
+    assert ground_truth(scores, truth).pooled_auc > 0.95

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_graph._engine.chunk import Chunk
+from captum_graph._engine.chunk import Chunk, Model
 from captum_graph._engine.noise import Noise
 from captum_graph._engine.runner import Masking
 from captum_graph._engine.tasks import Goal, TaskName, check_positive
@@ -16,6 +16,8 @@ from captum_graph.attr._base import PlainAttribution
 from captum_graph.attr._masks import prediction_loss
 
 _ROUNDING = 1e-14
+_TRIALS = 3
+_HIGHEST_START = 3.0
 
 
 class GNNExplainer(PlainAttribution):
@@ -75,7 +77,7 @@ class GNNExplainer(PlainAttribution):
         noise = Noise(self.seed, chunk.variables.place, inputs.dtype)
         share = chunk.variables.share_of_kind
         size = torch.where(chunk.variables.is_feature, self.feature_size * share, self.size)
-        logits, influence = torch.ones_like(inputs), torch.zeros_like(inputs)
+        logits, influence = self._start(chunk, goal, model, noise), torch.zeros_like(inputs)
         optimiser = torch.optim.Adam([logits], lr=self.lr)
         for draw in noise.logistic(self.steps):
             mask = torch.sigmoid(logits.add(draw, alpha=self.noise))
@@ -88,3 +90,16 @@ class GNNExplainer(PlainAttribution):
                 logits.grad -= self.entropy * share * logits * mean * (1 - mean)
             optimiser.step()
         return torch.sigmoid(logits) * (influence > _ROUNDING)
+
+    @torch.no_grad()
+    def _start(self, chunk: Chunk, goal: Goal, model: Model, noise: Noise) -> Tensor:
+        """Logits of 1, and higher the further such masks throw an example's log-odds.
+
+        Far from the model's data, the gradient says nothing about the graph as it is.
+        """
+        if goal.is_regression or not self.noise:
+            return torch.ones_like(chunk.inputs)
+        masks = (torch.sigmoid(1 + self.noise * draw) for draw in noise.logistic(_TRIALS))
+        outputs = torch.stack([model(mask * chunk.inputs) for mask in masks])
+        shift = chunk.values([goal], outputs)[0] - chunk.values([goal], chunk.outputs)[0]
+        return (1 + shift.abs().mean(0) / 2).clamp(max=_HIGHEST_START)[chunk.owner]

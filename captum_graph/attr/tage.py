@@ -18,8 +18,11 @@ from captum_graph.attr._learned import ExplainerLevel
 from captum_graph.attr._masks import concrete, divergence, mask_entropy
 from captum_graph.attr._task_agnostic import TaskAgnosticAttribution
 
-_PRIOR = 1.0
-"""The logit that an edge has unless the condition moves it: about three in four are kept."""
+_PRIORS = (1.0, 2.0, 3.0, 4.0, 5.0)
+"""The logit that an edge has unless the condition moves it. At 1, three in four are kept."""
+
+_FARTHEST = 0.75
+"""How far masks may move an embedding, in units of the spread between examples."""
 
 _CONDITIONS = 4
 """Drawn per example and step. They share the network's pass, which is the larger cost."""
@@ -108,9 +111,9 @@ class TAGE(TaskAgnosticAttribution):
                 for _ in range(_CONDITIONS):
                     direction = F.normalize(_laplace(view.context), dim=-1)
                     lift = network.along(view, hidden, direction[None])[0]
-                    change = masked(view, concrete(_PRIOR + lift, 1.0)) - view.context
+                    change = masked(view, concrete(prior + lift, 1.0)) - view.context
                     gain = (direction * change / network.output_scale).sum()
-                    losses.append(divergence(lift, _PRIOR).sum() - gain)
+                    losses.append(divergence(lift, prior).sum() - gain)
             return torch.stack(losses).sum() / sum(_CONDITIONS * view.chunk.size for view in batch)
 
         def contrastive_loss(batch: list[View], progress: float) -> Tensor:
@@ -130,16 +133,30 @@ class TAGE(TaskAgnosticAttribution):
 
         if self._linear:
             network.calibrate(course.sample)
-            with torch.no_grad():
-                effects = []
-                for view in course.sample:
-                    mask = concrete(torch.full_like(view.chunk.inputs, _PRIOR), 1.0)
-                    lost = view.chunk.total((1 - mask).square()).sqrt().clamp(min=0.1)
-                    effects.append((masked(view, mask) - view.context) / lost[:, None])
-            network.output_scale.copy_(spread(torch.cat(effects)))
+            prior, scale = _gentle_prior(course.sample, masked)
+            network.output_scale.copy_(scale)
         course.train(
             network, self.settings["lr"], linear_loss if self._linear else contrastive_loss
         )
+
+
+@torch.no_grad()
+def _gentle_prior(
+    views: list[View], masked: Callable[[View, Tensor], Tensor]
+) -> tuple[float, Tensor]:
+    """The lowest prior that keeps embeddings among real ones, and the size of an edge's effect.
+
+    Some pretrained encoders land far from all their data after a few deletions, and what an edge
+    does out there says nothing about the graph as it is.
+    """
+    whole = torch.cat([view.context for view in views])
+    for prior in _PRIORS:
+        masks = [concrete(torch.full_like(view.chunk.inputs, prior), 1.0) for view in views]
+        changes = torch.cat([masked(view, mask) for view, mask in zip(views, masks)]) - whole
+        if (changes / spread(whole - whole.mean(0))).square().mean(1).median() <= _FARTHEST**2:
+            break
+    lost = torch.cat([view.chunk.total((1 - mask).square()) for view, mask in zip(views, masks)])
+    return prior, spread(changes / lost.sqrt().clamp(min=0.1)[:, None])
 
 
 def _laplace(like: Tensor) -> Tensor:
