@@ -20,8 +20,18 @@ def test_equals_the_algorithm_box(noise, entropy):
         hidden = layers[0](x, edge_index, edge_weight).tanh()
         return layers[1](hidden, edge_index, edge_weight).mean(0, keepdim=True)
 
-    target, logits = model(graph.x, graph.edge_index).argmax(1), torch.ones(14, requires_grad=True)
-    optimiser, draws = torch.optim.Adam([logits], lr=0.05), Noise(3, torch.arange(14), logits.dtype)
+    def log_odds(mask=None):
+        return model(graph.x, graph.edge_index, mask).softmax(1)[0, target].logit()
+
+    target, draws = (
+        model(graph.x, graph.edge_index).argmax(1),
+        Noise(3, torch.arange(14), torch.float64),
+    )
+    shift = sum(
+        (log_odds(torch.sigmoid(1 + draw)) - log_odds()).abs() for draw in draws.logistic(3)
+    )
+    logits = torch.full([14], 1 + noise * shift.item() / 6, requires_grad=True)
+    optimiser = torch.optim.Adam([logits], lr=0.05)
     for draw in draws.logistic(30):
         mask, p = torch.sigmoid(logits + noise * draw), logits.sigmoid()
         loss = F.cross_entropy(model(graph.x, graph.edge_index, mask), target) + 0.01 * mask.sum()

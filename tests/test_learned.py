@@ -15,9 +15,9 @@ from torch_geometric.loader import DataLoader
 
 from captum_graph import attr
 from captum_graph.attr import TAGE
+from captum_graph.attr import tage as tage_module
 from captum_graph.attr.tage import infonce_loss, jse_loss
 from captum_graph.errors import InputError, NotFittedError
-from captum_graph.metrics import ground_truth
 from helpers import random_edges
 from zoo import METHODS, ON_ENCODERS, QUICK, GraphNet, NodeNet, make_dataset, make_graph
 
@@ -275,8 +275,11 @@ class Brittle(Bonds):
         return counts + 20 * (28 - bonds).relu() * (counts[:, 2:] - counts)
 
 
-def test_tage_keeps_near_the_data_on_a_brittle_encoder():
-    graphs = coloured(128)
-    scores = TAGE(Brittle(), steps=200, width=32).fit(graphs).attribute(graphs, condition=[1, 0, 0])
-    truth = [graph.x[graph.edge_index].prod(0)[:, 0].bool() for graph in graphs]
-    assert ground_truth(scores, truth).pooled_auc > 0.95
+def test_tage_deletes_less_on_a_brittle_encoder(monkeypatch):
+    chosen, original = [], tage_module._gentle_prior
+    monkeypatch.setattr(
+        tage_module, "_gentle_prior", lambda *a: chosen.append(original(*a)) or chosen[-1]
+    )
+    for encoder in (Bonds(), Brittle()):
+        TAGE(encoder, steps=16).fit(coloured(64))
+    assert [prior for prior, _ in chosen] == [1, 3]

@@ -40,7 +40,7 @@ def crops(job: Job, graph: Graph, types: tuple[int, ...], focus: Tensor) -> Iter
             try:
                 right = context is Context.WHOLE or _reproduces(job, part, expected, done)
             except torch.cuda.OutOfMemoryError:
-                job.shrink(part)
+                job.sizing.shrink(part)
                 break
             if not right:
                 profile.context[types] = Context(context + 1)
@@ -63,7 +63,7 @@ def _parts(
         what = f"the neighbourhood of target number {start + worst}"
         memory.check_pass(job.profile, rows, device, what)
     several = context is not Context.WHOLE or index.graph.num_graphs == 1
-    for chosen in consecutive(costs, job.budget, job.most if several else 1):
+    for chosen in consecutive(costs, job.sizing.budget, job.sizing.most if several else 1):
         yield from job.passes(index.crop(focus[:, chosen], context))
 
 

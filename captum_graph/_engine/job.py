@@ -22,21 +22,17 @@ from captum_graph._engine.inputs import (
     usual_features,
     validated_union,
 )
-from captum_graph._engine.memory import check_pass, free_memory, keep_freed_blocks
+from captum_graph._engine.memory import check_pass, keep_freed_blocks
 from captum_graph._engine.neighbourhoods import Context, Reach
 from captum_graph._engine.reach import measure_reach, on_whole_graph
 from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.runner import Level, Runner
+from captum_graph._engine.sizing import Sizing
 from captum_graph._engine.survey import Profile, survey
 from captum_graph._engine.ties import find_partners, number_units
 from captum_graph._progress import progress
-from captum_graph.errors import InputError, TooLargeError
+from captum_graph.errors import InputError
 from captum_graph.graph import Graph
-
-_CPU_CHUNK_ELEMENTS = 2**21
-"""Nodes and edges times the model's width. Beyond it, a layer's tensors fall out of the cache."""
-
-_UNLIMITED = 2**62
 
 Result = TypeVar("Result")
 
@@ -93,7 +89,6 @@ class Job:
     ) -> None:
         self.subject, self.request, self.inputs, self.runner = subject, request, inputs, runner
         self.focus: Focus | None = None
-        self._ceiling = _UNLIMITED
         self.viewer: Any = None
         """Kept here by the methods that read node embeddings."""
         self._whole_output: tuple[Graph, Any] | None = None
@@ -113,6 +108,12 @@ class Job:
             [self.sample], [f for f in self.profile.read if f not in features], position
         )
 
+        self.sizing = Sizing(
+            self.profile,
+            sample.device,
+            request.internal_batch_size,
+            runner.level in ("node", "link"),
+        )
         runner.reads_only, runner.fusion = self.profile.reads_only, self.profile.fusion
 
     def _profile(self, sample: Graph) -> Profile:
@@ -166,28 +167,6 @@ class Job:
                 self._whole_output = (graph, self.runner.on_copy(graph))
         return self._whole_output[1]
 
-    @property
-    def budget(self) -> int:
-        """The nodes and edges in one pass."""
-        # Of a neighbourhood, most rows are only there as context, and replays leave them out.
-        slack = 4 if self.runner.level in ("node", "link") else 1
-        rows = _CPU_CHUNK_ELEMENTS * slack // self.profile.width
-        if self.request.internal_batch_size is not None:
-            rows = _UNLIMITED
-        elif self.sample.device.type == "cuda":
-            rows = int(free_memory(self.sample.device) / 8 / max(self.profile.bytes_per_row, 1))
-        return max(1, min(rows, self._ceiling))
-
-    def shrink(self, examples: Examples) -> None:
-        """Halve the passes from now on, because these examples ran out of memory."""
-        if examples.size == 1 and self.budget < 2 * examples.cost:
-            raise TooLargeError(
-                f"one example, with {examples.cost:,} nodes and edges, does not fit in the memory "
-                f"of {examples.graph.device}: leave it out, or run it on the CPU"
-            )
-        # A lone example may have shared its pass with up to a thousand copies of itself.
-        self._ceiling = min(self.budget, examples.cost * (1024 if examples.size == 1 else 1)) // 2
-
     def map(self, work: Callable[[Examples], Result]) -> Iterator[Result]:
         """``work`` on all the examples in order, in smaller parts after running out of memory."""
         for part in self.examples():
@@ -197,17 +176,14 @@ class Job:
                 with suppress(torch.cuda.OutOfMemoryError):
                     yield work(examples)
                     continue
-                self.shrink(examples)
-                pending += reversed(list(examples.split(self.budget, self.most)))
-
-    @property
-    def most(self) -> int:
-        """The examples in one pass."""
-        return self.request.internal_batch_size or _UNLIMITED
+                self.sizing.shrink(examples)
+                pending += reversed(list(examples.split(self.sizing.budget, self.sizing.most)))
 
     def copies(self, examples: Examples, wanted: int) -> int:
         """How many copies of these examples should share a pass."""
-        room = min(self.budget // max(examples.cost, 1), self.most // examples.size, wanted)
+        room = min(
+            self.sizing.budget // max(examples.cost, 1), self.sizing.most // examples.size, wanted
+        )
         if room < 2 or not checks.check_unions(self.runner, self.profile, examples):
             return 1
         passes = -(-wanted // room)
@@ -226,7 +202,7 @@ class Job:
         """The input's graphs, in unions of about ``budget`` nodes and edges."""
         if self.inputs.single:
             return iter([self.sample])
-        budget = 4 * min(self.budget, 2**20) if budget is None else budget
+        budget = 4 * min(self.sizing.budget, 2**20) if budget is None else budget
         return self.inputs.blocks(self.profile.schema, self.profile.read, budget)
 
     def count_examples(self) -> int | None:
@@ -260,12 +236,12 @@ class Job:
 
     def passes(self, examples: Examples) -> Iterator[Examples]:
         """Split examples into parts that the model can run at once."""
-        most = self.most
+        most = self.sizing.most
         if min(examples.size, most) > 1 and not checks.check_unions(
             self.runner, self.profile, examples
         ):
             checks.warn_once(self.profile, checks.NOT_BATCHED)
             most = 1
-        for part in examples.split(self.budget, most):
+        for part in examples.split(self.sizing.budget, most):
             check_pass(self.profile, part.cost, part.graph.device)
             yield part

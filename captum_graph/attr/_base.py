@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from captum.attr import Attribution
 from captum.log import log_usage
-from torch import Tensor
+from torch import Tensor, nn
 
 from captum_graph._engine.chunk import Chunk
 from captum_graph._engine.examples import Examples
@@ -166,6 +166,29 @@ class PlainAttribution(GraphAttribution):
             inputs, index, links, additional_forward_args, internal_batch_size, show_progress
         )
         return self._attribute(self._explain, request, target, wrt)
+
+
+class LayerAttribution(PlainAttribution):
+    """A method that reads a score per node off one of the model's layers, in one pass."""
+
+    additive = False
+    single_pass = True
+    attributable = ("edges", "nodes")
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        layer: nn.Module | None = None,
+        *,
+        task: TaskName | None = None,
+        probabilities: bool = False,
+        masking: Masking = "delete",
+        undirected: bool | None = None,
+    ) -> None:
+        super().__init__(
+            model, task=task, probabilities=probabilities, masking=masking, undirected=undirected
+        )
+        self.layer = layer
 
 
 class PathAttribution(GraphAttribution):

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from captum_graph._engine.chunk import Chunk
-from captum_graph._engine.runner import Masking
-from captum_graph._engine.tasks import TaskName
 from captum_graph._learning.layers import stack_types, tapping
 from captum_graph._learning.views import Viewer
-from captum_graph.attr._base import PlainAttribution
+from captum_graph.attr._base import LayerAttribution
 
 
-class GradCam(PlainAttribution):
+class GradCam(LayerAttribution):
     """A node's heat is ``ReLU(sum_k alpha_k F_nk)``, and an edge takes the mean of its ends.
 
     ``F`` is a layer's output, and ``alpha_k`` the target's gradient in channel k, averaged over
@@ -28,25 +23,6 @@ class GradCam(PlainAttribution):
     Example:
         >>> heat = GradCam(model).attribute(graph, target=1, wrt="nodes")
     """
-
-    additive = False
-    single_pass = True
-    attributable = ("edges", "nodes")
-
-    def __init__(
-        self,
-        model: Callable[..., Any],
-        layer: nn.Module | None = None,
-        *,
-        task: TaskName | None = None,
-        probabilities: bool = False,
-        masking: Masking = "delete",
-        undirected: bool | None = None,
-    ) -> None:
-        super().__init__(
-            model, task=task, probabilities=probabilities, masking=masking, undirected=undirected
-        )
-        self.layer = layer
 
     def _explain(self, chunk: Chunk) -> Tensor:
         examples, viewer = chunk.examples, Viewer.of(chunk.job, self.layer)

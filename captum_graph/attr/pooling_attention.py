@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,10 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from captum_graph._engine.chunk import Chunk
-from captum_graph._engine.runner import Masking
-from captum_graph._engine.tasks import TaskName
 from captum_graph._learning.layers import any_link
-from captum_graph.attr._base import PlainAttribution
+from captum_graph.attr._base import LayerAttribution
 from captum_graph.errors import InputError, UnsupportedModelError
 from captum_graph.graph import Graph
 from captum_graph.nn.top_k import Selection
@@ -23,7 +20,7 @@ _SCORE_RANGE = 2.0
 """Of tanh, so that a node that got further always scores higher."""
 
 
-class PoolingAttention(PlainAttribution):
+class PoolingAttention(LayerAttribution):
     """A node's score in the last pooling layer that saw it, and for an edge the mean of its ends.
 
     Each earlier layer that a node got through adds 2, so with one layer these are its own scores.
@@ -38,25 +35,6 @@ class PoolingAttention(PlainAttribution):
         >>> from captum_graph_pyg import SAGPoolNet
         >>> attention = PoolingAttention(SAGPoolNet(13, 32, 2)).attribute(graph, wrt="nodes")
     """
-
-    additive = False
-    single_pass = True
-    attributable = ("edges", "nodes")
-
-    def __init__(
-        self,
-        model: Callable[..., Any],
-        layer: nn.Module | None = None,
-        *,
-        task: TaskName | None = None,
-        probabilities: bool = False,
-        masking: Masking = "delete",
-        undirected: bool | None = None,
-    ) -> None:
-        super().__init__(
-            model, task=task, probabilities=probabilities, masking=masking, undirected=undirected
-        )
-        self.layer = layer
 
     def _explain(self, chunk: Chunk) -> Tensor:
         # Scores at a crop's rim would be wrong, so they come from the whole graph.

@@ -1,0 +1,52 @@
+"""How much goes into one pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from captum_graph._engine.examples import Examples
+from captum_graph._engine.memory import free_memory
+from captum_graph._engine.survey import Profile
+from captum_graph.errors import TooLargeError
+
+_CPU_CHUNK_ELEMENTS = 2**21
+"""Nodes and edges times the model's width. Beyond it, a layer's tensors fall out of the cache."""
+
+_UNLIMITED = 2**62
+
+
+@dataclass
+class Sizing:
+    profile: Profile
+    device: torch.device
+    internal_batch_size: int | None
+    crops: bool
+    _ceiling: int = _UNLIMITED
+
+    @property
+    def budget(self) -> int:
+        """The nodes and edges in one pass."""
+        # Of a neighbourhood, most rows are only there as context, and replays leave them out.
+        rows = _CPU_CHUNK_ELEMENTS * (4 if self.crops else 1) // self.profile.width
+        if self.internal_batch_size is not None:
+            rows = _UNLIMITED
+        elif self.device.type == "cuda":
+            rows = int(free_memory(self.device) / 8 / max(self.profile.bytes_per_row, 1))
+        return max(1, min(rows, self._ceiling))
+
+    @property
+    def most(self) -> int:
+        """The examples in one pass."""
+        return self.internal_batch_size or _UNLIMITED
+
+    def shrink(self, examples: Examples) -> None:
+        """Halve the passes from now on, because these examples ran out of memory."""
+        if examples.size == 1 and self.budget < 2 * examples.cost:
+            raise TooLargeError(
+                f"one example, with {examples.cost:,} nodes and edges, does not fit in the memory "
+                f"of {self.device}: leave it out, or run it on the CPU"
+            )
+        # A lone example may have shared its pass with up to a thousand copies of itself.
+        self._ceiling = min(self.budget, examples.cost * (1024 if examples.size == 1 else 1)) // 2
