@@ -44,6 +44,10 @@ class Feed:
         examples = self._examples
         order = torch.randperm(examples.size).to(examples.graph.device)
         sizes = examples.node_owner.bincount(minlength=examples.size)[order]
+        # A batch of one node would break BatchNorm, and teaches nothing.
+        order, sizes = order[sizes > 1], sizes[sizes > 1]
+        if len(order) == 0:
+            raise InputError("pretraining needs a graph with at least two nodes")
         shares = (sizes / _NODES_PER_BATCH).clamp(min=1 / batch_size, max=1)
         return [order[run] for run in consecutive((shares * 2**20).long(), 2**20, len(order))]
 

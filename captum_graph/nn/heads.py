@@ -62,6 +62,7 @@ def train_head(
     Task(task).required("train_head")
     check_positive("steps", steps)
     check_positive("lr", lr, float)
+    embeddings = torch.as_tensor(embeddings)
     if embeddings.dim() != 2 or not embeddings.isfinite().all():
         raise InputError("embeddings must be a finite [rows, width] tensor")
     with seeded(seed):

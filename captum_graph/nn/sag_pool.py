@@ -52,6 +52,9 @@ class SAGPool(GraphModule):
         widths = {"serial": [in_channels, 1], "parallel": [1] * heads}.get(variant, [1])
         make = scorer or self.structure.gcn
         self.scorers = nn.ModuleList(make(in_channels, width) for width in widths)
+        for layer in self.scorers[variant == "serial" :] if scorer is None else ():
+            # Scores that start near 0 would starve the layers behind them of signal.
+            nn.init.ones_(layer.get_parameter("bias"))
 
     def pool(self, x: Tensor, graphs: Structure) -> tuple[Tensor, Tensor, Tensor]:
         """The kept nodes' new features, their numbers in the input, and their scores."""
@@ -120,6 +123,8 @@ class SAGPoolNet(GraphModule):
         self.architecture, width, half = architecture, hidden_channels, -(-hidden_channels // 2)
         widths = [in_channels, width, width, width]
         self.convs = nn.ModuleList(self.structure.gcn(*pair) for pair in pairwise(widths))
+        for conv in self.convs:  # Averaging and ReLU each halve the variance.
+            nn.init.xavier_uniform_(conv.get_parameter("lin.weight"), gain=2)
         pooled = [width] * 3 if architecture == "hierarchical" else [3 * width]
         self.pools: Any = nn.ModuleList(
             self.pooling(each, ratio, scorer=scorer, variant=variant, heads=heads)

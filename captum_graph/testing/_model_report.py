@@ -9,7 +9,7 @@ from typing import Any
 
 from captum_graph._engine import checks
 from captum_graph._engine.cropping import NOT_CROPPED
-from captum_graph._engine.inputs import read_one
+from captum_graph._engine.inputs import Inputs, read_one
 from captum_graph._engine.job import Job, open_job
 from captum_graph._engine.neighbourhoods import Context
 from captum_graph._engine.request import Request, Subject
@@ -51,7 +51,7 @@ def check_model(
     links: Any = None,
     additional_forward_args: Any = None,
 ) -> ModelReport:
-    """Report whether a model can be masked, batched and cropped on this graph, and why not.
+    """Report whether a model can be masked, batched and cropped on a graph or several, and why not.
 
     A model with a row per node is tried on a few nodes, unless ``index`` names some.
 
@@ -60,7 +60,8 @@ def check_model(
         maskable: yes
         batchable: yes
     """
-    nodes = read_one(graph)[1].ends[1].unique()
+    samples = Inputs(graph).samples
+    nodes: Any = read_one(samples[0])[1].ends[1].unique() if samples else ()
     if len(nodes) == 0:
         raise InputError("a graph without edges shows nothing about a model: pass one with some")
     request = Request(graph, index, links, additional_forward_args, show_progress=False)
@@ -71,7 +72,7 @@ def check_model(
             return _report(job)
     except RowPerNodeError:
         spread = nodes[:: -(-len(nodes) // _TARGETS)]
-        return check_model(model, graph, index=spread, additional_forward_args=request.extra)
+        return check_model(model, samples[0], index=spread, additional_forward_args=request.extra)
 
 
 def _report(job: Job) -> ModelReport:

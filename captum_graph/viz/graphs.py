@@ -83,6 +83,7 @@ def _flat(graph: Graph, side: Side, scores: Any) -> Tensor:
         parts = [scores.get(key, torch.zeros(count)) for key, count in zip(types, counts)]
     else:
         parts = [scores]
+    parts = [torch.from_numpy(part) if isinstance(part, np.ndarray) else part for part in parts]
     shapes = [
         tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts
     ]
