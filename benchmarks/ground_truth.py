@@ -38,7 +38,7 @@ VARIANTS = {
         for masking in ("delete", "message")
     },
     "Occlusion absolute": ("Occlusion", {}),
-    "TAGE signed": ("TAGE", {"opposing": -1}),
+    "TAGE signed": ("TAGE", {"floor": None}),
     "TAGE JSE": ("TAGE", {"objective": "jse"}),
 }
 PUBLISHED = {

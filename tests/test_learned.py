@@ -76,7 +76,7 @@ def test_tage_ranks_opposing_edges_between_supporters_and_bystanders():
         TAGE(Bonds(), steps=200, width=32, **options)
         .fit(graphs)
         .attribute(graphs, condition=condition)
-        for options in ({}, {"opposing": -1})
+        for options in ({}, {"floor": None})
     )
     default, signed = torch.cat(default), torch.cat(signed)
     supports, opposes, _ = torch.cat([g.x[g.edge_index].prod(0) for g in graphs]).T.bool()

@@ -42,9 +42,9 @@ class TAGE(TaskAgnosticAttribution):
             message-passing layers. At node and link level the encoder's output is read too.
         objective: ``"linear"``, or the paper's ``"jse"`` or ``"infonce"``, which bring the
             paper's network, conditions and last layer with them, and scores from 0 to 1.
-        opposing: What an edge that opposes the condition scores, beside one that supports it as
-            much. The default ranks it below supporters but above edges that do nothing, which
-            finds whole motifs. -1 gives signed scores, and 1 their size.
+        floor: An edge scores at least this share of what it does to an average dimension. So one
+            that matters, but opposes the condition, ranks above those that do nothing, and motifs
+            are found whole. ``None`` gives signed scores.
         steps: Adam steps, each on ``batch_size`` examples, at the rate ``lr``.
         width: Of the network.
         size: The paper's penalty on the mask's mean. ``entropy`` is that on its entropy.
@@ -62,7 +62,7 @@ class TAGE(TaskAgnosticAttribution):
         level: ExplainerLevel = "graph",
         layer: nn.Module | None = None,
         objective: Literal["linear", "jse", "infonce"] = "linear",
-        opposing: float = 0.05,
+        floor: float | None = 0.06,
         steps: int = 600,
         batch_size: int = 16,
         lr: float | None = None,
@@ -92,8 +92,11 @@ class TAGE(TaskAgnosticAttribution):
         network = self.network
         if self._linear:
             directions = F.normalize(conditions * network.output_scale, dim=-1)
-            lifts = network.along(view, network(view), directions)
-            return F.leaky_relu(lifts, -self.settings["opposing"])
+            hidden, floor = network(view), self.settings["floor"]
+            lifts = network.along(view, hidden, directions)
+            if floor is None:
+                return lifts
+            return lifts.maximum(floor * network.head(hidden).square().mean(1).sqrt())
         scaled = conditions / conditions.abs().mean(-1, keepdim=True).clamp(min=1e-30)
         return torch.stack([network(view, p) for p in scaled.relu()]).sigmoid()
 
