@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import nbformat
@@ -25,13 +26,19 @@ def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), flags=re.DOTALL)
 
 
+@cache
+def readme_names():
+    exec(python_blocks(PAGES[0])[0], names := {})
+    return names
+
+
 @pytest.mark.parametrize("page", filter(python_blocks, PAGES), ids=lambda page: page.name)
 def test_documented_examples_run(page, tmp_path, monkeypatch):
     """A page's examples go on from the README's first one."""
     monkeypatch.chdir(tmp_path)
     torch.set_default_dtype(torch.float32)
-    names = {}
-    for block in python_blocks(PAGES[0])[: page != PAGES[0]] + python_blocks(page):
+    names = dict(readme_names())
+    for block in python_blocks(page)[page == PAGES[0] :]:
         exec(block, names)
     assert names["scores"] is not None
 
