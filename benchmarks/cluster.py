@@ -17,7 +17,7 @@ import torch
 from pyarrow import parquet
 
 from benchmarks import data, models
-from benchmarks.record import markdown, timed
+from benchmarks.record import markdown
 from captum_graph import attr
 from captum_graph.bulk import attribute_to_parquet, read_scores
 from captum_graph.datasets import from_smiles
@@ -76,7 +76,7 @@ def zinc():
         for process in [job, *job.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        summary, seconds = timed(explain, folder)
+        summary = explain(folder)
         ids = parquet.read_table(folder, columns=["id"])["id"].to_pylist()
         explainer, smiles = zinc_job()
         sample = [(n, scores) for n, scores in read_scores(folder) if n % 500 == 0]
@@ -86,7 +86,7 @@ def zinc():
         "lost": len(set(range(len(smiles))) - set(ids)),
         "doubled": len(ids) - len(set(ids)),
         "failed": summary.failed,
-        "per second": (summary.rows - summary.resumed) / seconds,
+        "resumed": summary.resumed,
         "difference": max((a - b).abs().max() for (_, a), b in zip(sample, direct)),
     }
 
@@ -101,7 +101,7 @@ def report(rows):
         "torchrun": "Fidelity+ is {two ranks:.3f} on two ranks, {one rank:.3f} on one, and "
         "{random:.3f} for a random ranking.",
         "Ray": "Of {inputs:,.0f} molecules, {lost:.0f} are lost, {doubled:.0f} doubled and "
-        "{failed:.0f} unparsed. The second run does {per second:,.0f} a second. Every 500th row is "
+        "{failed:.0f} unparsed. The second run found {resumed:,.0f} done. Every 500th row is "
         "within {difference:.0e} of a direct call.",
     }
     return markdown(
