@@ -154,9 +154,10 @@ def _write_on_ray(
             work, rows = ray.get(shared), range(task["start"], task["stop"])
             ids = work.ids[rows.start : rows.stop]
             try:
-                write_atomically(str(task["part"]), to_parquet(ids, *work.explain(rows), keys))
+                results, reasons = work.explain(rows)
             except CaptumGraphError as error:  # Ray would wrap it in a class of its own.
                 return {"rows": 0, "kind": type(error).__name__, "error": str(error)}
+            write_atomically(str(task["part"]), to_parquet(ids, results, reasons, keys))
             return {"rows": len(rows), "kind": "", "error": ""}
 
         tasks = [{"part": str(p), "start": r.start, "stop": r.stop} for p, r in shards.items()]
