@@ -18,9 +18,7 @@ from captum_graph_pyg import SAGPoolNet
 FOLDS = {"DD": 3, "PROTEINS": 10, "NCI1": 3, "NCI109": 3}
 """How many of the ten folds are run."""
 
-LR, SHORT, LONG = 5e-3, (30, 200), (100, 300)
-"""Patience and most epochs. The global net on the NCI sets is slow to settle, and gets the long."""
-
+LR, PATIENCE, MOST_EPOCHS = 5e-3, 30, 200
 SORTED = 22
 """SortPool's nodes: three in five PROTEINS graphs have more, as in the paper."""
 
@@ -77,13 +75,12 @@ def one_fold(dataset, name, fold):
     net = (OURS | BASELINES)[name](graphs[0].num_features)
     optimiser = torch.optim.Adam(net.parameters(), lr=LR, weight_decay=1e-4, foreach=True)
     loader, lowest, best_epoch = DataLoader(training, 128, shuffle=True), torch.inf, 0
-    patience, most_epochs = LONG if "NCI" in dataset and "global" in name else SHORT
-    for epoch in range(most_epochs):
+    for epoch in range(MOST_EPOCHS):
         train_epoch(net, optimiser, loader)
         if (loss := evaluate(net, validation)[0]) < lowest:
             lowest, best_epoch = loss, epoch
             best = {key: value.clone() for key, value in net.state_dict().items()}
-        elif epoch - best_epoch >= patience:
+        elif epoch - best_epoch >= PATIENCE:
             break
     net.load_state_dict(best)
     return {"accuracy": 100 * evaluate(net, test)[1], "epochs": epoch + 1}
