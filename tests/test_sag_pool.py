@@ -189,7 +189,7 @@ def test_every_method_explains_it_alike_on_both_backends(method, architecture):
 
 def test_it_serves_a_tage_as_encoder():
     net, dataset = pyg.SAGPoolNet(D, 8, 3), make_dataset()
-    tage = TAGE(net.encode, steps=6).fit(dataset)
+    tage = TAGE(net.encode, steps=6, floor=None).fit(dataset)
     scores = tage.attribute(dataset[0], head=net.head, task="multiclass", target="all")
     assert scores.shape == (3, dataset[0].num_edges)
     assert not torch.allclose(scores[0], scores[1])

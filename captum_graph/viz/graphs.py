@@ -141,7 +141,9 @@ def _draw(
         if own := [node for node in nodes if first <= node < stop]:
             x, y = np.array([places[node] for node in own]).T
             colours = scale(on_nodes[own].numpy())
-            keys[kind] = ax.scatter(x, y, area, colours, marker, edgecolors=OUTLINE, zorder=3)
+            keys[kind] = ax.scatter(
+                x, y, area, colours, marker=marker, edgecolors=OUTLINE, zorder=3
+            )
             for node in own if len(nodes) <= _LABELLED_UP_TO else ():
                 text = names[t][node - first] if names[t] is not None else node - first
                 style = {"ha": "center", "va": "center", "size": 7, "parse_math": False}
@@ -202,7 +204,9 @@ def _draw_edges(
         outline = [withStroke(linewidth=width + 0.8, foreground=OUTLINE)]
         style = {"linewidth": width, "path_effects": outline, "zorder": 2}
         if source == target:
-            ax.scatter(*places[source], 1.9 * area, "none", edgecolors=[scale(value)], **style)
+            ax.scatter(
+                *places[source], 1.9 * area, facecolors="none", edgecolors=[scale(value)], **style
+            )
             continue
         arrow = {
             "arrowstyle": "-|>" if directed else "-",
