@@ -1,4 +1,4 @@
-"""One encoder, pretrained without labels; three heads; one TAGE. Measured and drawn.
+"""One encoder, pretrained without labels; three heads; one explainer. Measured and drawn.
 
 The molecules ship with RDKit: a ChEMBL series with measured activities, and some of the NCI set.
 """
@@ -12,7 +12,7 @@ from matplotlib import pyplot
 from rdkit import Chem, RDConfig
 from rdkit.Chem import Crippen
 
-from captum_graph.attr import TAGE
+from captum_graph.attr import LinearTAGE
 from captum_graph.datasets import from_smiles
 from captum_graph.datasets.molecules import parse
 from captum_graph.metrics import fidelity
@@ -48,17 +48,17 @@ def main(picture):
     graphs = load_molecules()
     held_out, training = graphs[:600], graphs[600:]
     print(f"Pretraining an encoder on {len(training)} molecules, without labels ...")
-    encoder = pretrain_context_prediction(GINEncoder(64, 3), training, epochs=5)
+    encoder = pretrain_context_prediction(GINEncoder(64, 2, readout="sum"), training, epochs=3)
     print(f"Training {len(TASKS)} heads on its frozen embeddings ...")
     embeddings, labels = embed(encoder, training), torch.cat([graph.y for graph in training])
     heads = [train_head(embeddings, y, task=task) for y, task in zip(labels.T, TASKS.values())]
-    print("Fitting one TAGE on the encoder, without heads or labels ...")
-    tage = TAGE(encoder).fit(training)
+    print("Fitting one LinearTAGE on the encoder, without heads or labels ...")
+    tage = LinearTAGE(encoder, steps=600).fit(training)
 
     shown = next(graph for graph in held_out if graph.y[0, :2].eq(1).all())
     figure, axes = pyplot.subplots(1, len(TASKS), figsize=(16, 4), layout="constrained")
     print("\nFidelity+ on held-out molecules: the change when the top 10% of bonds are deleted")
-    print(f"{'task':<20}{'molecules':>10}{'TAGE':>8}{'random':>8}")
+    print(f"{'task':<20}{'molecules':>10}{'LinearTAGE':>12}{'random':>8}")
     for column, ((name, task), head, ax) in enumerate(zip(TASKS.items(), heads, axes)):
         labelled = [graph for graph in held_out if not graph.y[0, column].isnan()]
 
@@ -70,7 +70,7 @@ def main(picture):
             fidelity(model, labelled, ranking, task=task).plus.mean()
             for ranking in (scores, [torch.rand_like(each) for each in scores])
         )
-        print(f"{name:<20}{len(labelled):>10}{ours:>8.2f}{random:>8.2f}")
+        print(f"{name:<20}{len(labelled):>10}{ours:>12.2f}{random:>8.2f}")
         draw_molecule(shown.smiles, tage.attribute(shown, head=head, task=task), title=name, ax=ax)
     figure.savefig(picture, dpi=110)
     print(f"\nWrote {picture}")
