@@ -188,7 +188,7 @@ def test_every_method_explains_it_alike_on_both_backends(method, architecture):
 
 
 def test_it_serves_a_tage_as_encoder():
-    net, dataset = pyg.SAGPoolNet(D, 8, 3), make_dataset()
+    net, dataset = pyg.SAGPoolNet(D, 32, 3), make_dataset()
     tage = TAGE(net.encode, steps=6, floor=None).fit(dataset)
     scores = tage.attribute(dataset[0], head=net.head, task="multiclass", target="all")
     assert scores.shape == (3, dataset[0].num_edges)

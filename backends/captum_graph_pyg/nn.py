@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch_geometric import nn as gnn
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
-from torch_geometric.utils import to_torch_csr_tensor
 
 from captum_graph import nn as neutral
+from captum_graph._replay.product import Pattern, aggregate
 from captum_graph.errors import InputError
-from captum_graph.masking.primitives import quiet_sparse
 from captum_graph.nn.structure import is_unwatched
 
 
@@ -20,13 +19,18 @@ class _GCNConv(gnn.GCNConv):
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__(in_channels, out_channels, normalize=False)
 
+    def forward(self, x: Tensor, edges: Tensor | Pattern, weights: Tensor) -> Tensor:
+        if isinstance(edges, Pattern):
+            return aggregate(edges, self.lin(x), weights) + self.bias
+        return super().forward(x, edges, weights)
+
 
 class _Structure(neutral.Structure):
     gcn, gine = _GCNConv, gnn.GINEConv
 
     def __init__(self, edge_index: Tensor, batch: Tensor, num_graphs: int) -> None:
         self.edge_index, self.batch, self.num_graphs = edge_index, batch, num_graphs
-        self._normalised: tuple[Tensor, ...] = ()
+        self._normalised: tuple = ()
 
     @classmethod
     def of(cls, x: Tensor, edge_index: Tensor, batch: Tensor | None = None) -> _Structure:
@@ -42,9 +46,8 @@ class _Structure(neutral.Structure):
         if not self._normalised:
             edges, weights = gcn_norm(self.edge_index.long(), None, len(x), dtype=x.dtype)
             self._normalised = (edges, weights)
-            if is_unwatched(x):
-                with quiet_sparse():
-                    self._normalised = (to_torch_csr_tensor(edges.flip(0), weights, len(x)),)
+            if is_unwatched(x) and not layer.explain:  # PyG's own masks need its messages.
+                self._normalised = (Pattern(edges[1], edges[0], len(x), len(x), heads=1), weights)
         return layer(x, *self._normalised)
 
     def among(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
