@@ -159,11 +159,6 @@ class Examples:
             return self
         return self.select(torch.arange(self.size, device=self.graph.device).repeat(copies))
 
-    def first(self, count: int) -> Examples:
-        if count >= self.size:
-            return self
-        return self.select(torch.arange(count, device=self.graph.device))
-
     @property
     def cost(self) -> int:
         """The rows that a layer works on."""

@@ -41,7 +41,7 @@ class PoolingAttention(LayerAttribution):
         examples = chunk.examples
         graph = examples.whole or examples.graph
         nodes = torch.arange(graph.num_nodes, device=graph.device)
-        attention = chunk.outputs.new_zeros(graph.num_nodes)
+        attention = nodes.new_zeros(graph.num_nodes, dtype=chunk.job.profile.dtype)
         for passed, selection in enumerate(self._selections(chunk, graph)):
             if len(selection.scores) != len(nodes):
                 raise UnsupportedModelError(
@@ -68,7 +68,9 @@ class PoolingAttention(LayerAttribution):
             for module in chunk.job.profile.modules:
                 if not isinstance(module, torch.jit.ScriptModule):
                     stack.enter_context(module.register_forward_hook(listen))
-            runner.on_copy(graph, any_link(chunk.job, graph))
+            output = runner.on_copy(graph, any_link(chunk.job, graph))
+        if graph is chunk.examples.graph and chunk.examples.focus is None:
+            chunk.examples.remember(runner.rows(output, chunk.examples))
         heard = passes[runner.passes]
         within = None if self.layer is None else set(self.layer.modules())
         stops = [n for n, (module, _) in enumerate(heard, 1) if within is None or module in within]
