@@ -18,7 +18,10 @@ from captum_graph_pyg import SAGPoolNet
 FOLDS = {"DD": 3, "PROTEINS": 10, "NCI1": 3, "NCI109": 3}
 """How many of the ten folds are run."""
 
-LR, PATIENCE, MOST_EPOCHS = 5e-3, 30, 200
+_PROTEINS = {"lr": 5e-3, "weight_decay": 1e-4, "patience": 30}
+_COMPOUNDS = {"lr": 2e-3, "weight_decay": 0.0, "patience": 50}
+SETTINGS = {"DD": _PROTEINS, "PROTEINS": _PROTEINS, "NCI1": _COMPOUNDS, "NCI109": _COMPOUNDS}
+MOST_EPOCHS = 200
 SORTED = 22
 """SortPool's nodes: three in five PROTEINS graphs have more, as in the paper."""
 
@@ -73,14 +76,16 @@ def one_fold(dataset, name, fold):
     torch.manual_seed(fold)
     torch.set_flush_denormal(True)  # Weight decay takes unused weights there, which is slow.
     net = (OURS | BASELINES)[name](graphs[0].num_features)
-    optimiser = torch.optim.Adam(net.parameters(), lr=LR, weight_decay=1e-4, foreach=True)
+    settings = dict(SETTINGS[dataset])
+    patience = settings.pop("patience")
+    optimiser = torch.optim.Adam(net.parameters(), **settings, foreach=True)
     loader, lowest, best_epoch = DataLoader(training, 128, shuffle=True), torch.inf, 0
     for epoch in range(MOST_EPOCHS):
         train_epoch(net, optimiser, loader)
         if (loss := evaluate(net, validation)[0]) < lowest:
             lowest, best_epoch = loss, epoch
             best = {key: value.clone() for key, value in net.state_dict().items()}
-        elif epoch - best_epoch >= PATIENCE:
+        elif epoch - best_epoch >= patience:
             break
     net.load_state_dict(best)
     return {"accuracy": 100 * evaluate(net, test)[1], "epochs": epoch + 1}
