@@ -86,7 +86,7 @@ class Forgetful(LinearTAGE):
     @classmethod
     def load(cls, path, encoder):
         loaded = super().load(path, encoder)
-        loaded.network.output_scale.fill_(1)
+        loaded.network.unwhiten.fill_(1)
         return loaded
 
 

@@ -86,7 +86,8 @@ class Course:
     @property
     def sample(self) -> list[View]:
         """Enough views to take statistics from."""
-        step = max(1, len(self.batches) // 16)
+        examples = sum(view.chunk.size for batch in self.batches for view in batch)
+        step = max(1, min(len(self.batches) // 16, examples // 64))
         return [view for batch in self.batches[::step] for view in batch]
 
     def _examples(self) -> Iterator[Examples]:

@@ -9,8 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from captum_graph._engine.tasks import Task
+from captum_graph._learning.course import Course
 from captum_graph._learning.views import View
 from captum_graph.graph import join
+
+RIDGE = 0.05
+"""Directions with less variance than this are not blown up to the size of the others."""
 
 
 class Sizes(NamedTuple):
@@ -43,6 +47,18 @@ def spread(values: Tensor) -> Tensor:
     return torch.where(each > 0, each, 1.0)
 
 
+def whitening(rows: Tensor, ridge: float = RIDGE) -> tuple[Tensor, Tensor]:
+    """A matrix that partly decorrelates the columns and gives them unit size, and its inverse."""
+    scale = spread(rows)
+    rows = rows / scale
+    variances, axes = torch.linalg.eigh((rows.T @ rows / len(rows)).double())
+    variances = variances.clamp(min=0)
+    gains = (variances + ridge).rsqrt()
+    gains = gains / (variances * gains**2).mean().sqrt().clamp(min=0.1 * (1 + ridge) ** -0.5)
+    forth, back = (((axes * each) @ axes.T).to(scale) for each in (gains, 1 / gains))
+    return forth / scale[:, None], back * scale
+
+
 class Whiten(nn.Module):
     """Centres rows and partly decorrelates their columns, by statistics kept per type of row.
 
@@ -61,13 +77,7 @@ class Whiten(nn.Module):
         for kind in types.unique().tolist() if values.numel() else ():
             rows = values[types == kind].to(self.mean.dtype)
             self.mean[kind] = rows.mean(0)
-            scale = spread(rows - self.mean[kind])
-            rows = (rows - self.mean[kind]) / scale
-            variances, axes = torch.linalg.eigh((rows.T @ rows / len(rows)).double())
-            variances = variances.clamp(min=0)
-            gains = (variances + 0.05).rsqrt()
-            gains = gains / (variances * gains**2).mean().sqrt().clamp(min=0.1)
-            self.matrix[kind] = ((axes * gains) @ axes.T).to(scale) / scale[:, None]
+            self.matrix[kind] = whitening(rows - self.mean[kind])[0]
 
     def forward(self, values: Tensor, counts: Sequence[int], weight: Tensor) -> Tensor:
         """Whiten rows that come type by type, ``counts`` of each, and multiply by ``weight.T``."""
@@ -81,8 +91,6 @@ class EdgeNetwork(nn.Module):
     The first layer is applied per node, not per edge. ``head`` maps the result to the outputs.
     """
 
-    output_scale: Tensor
-
     def __init__(self, sizes: Sizes, width: int, outputs: int) -> None:
         super().__init__()
         self.nodes = Whiten(sizes.node_types, sizes.node)
@@ -94,14 +102,14 @@ class EdgeNetwork(nn.Module):
         self.hidden = nn.Linear(width, width)
         self.gate = nn.Sequential(nn.Linear(sizes.structure, 16), nn.SiLU(), nn.Linear(16, width))
         self.head = nn.Linear(width, outputs, bias=False)
-        self.register_buffer("output_scale", torch.ones(outputs))
 
-    def calibrate(self, views: Sequence[View]) -> None:
-        reached = [view.chunk.examples.node_source >= 0 for view in views]
+    def calibrate(self, course: Course) -> None:
+        reached = [(view, view.chunk.examples.node_source >= 0) for view in course.sample]
         self.nodes.calibrate(
-            join([view.nodes[rows] for view, rows in zip(views, reached)]),
-            join([view.node_types[rows] for view, rows in zip(views, reached)]),
+            join([view.nodes[rows] for view, rows in reached]),
+            join([view.node_types[rows] for view, rows in reached]),
         )
+        views = [view for batch in course.batches for view in batch]
         types = [torch.full_like(v.chunk.examples.unit_counts, v.context_types[0]) for v in views]
         self.contexts.calibrate(join([view.context for view in views]), join(types))
 
@@ -137,6 +145,40 @@ class EdgeNetwork(nn.Module):
             return torch.stack([(hidden * each.index_select(0, owner)).sum(1) for each in weights])
         own_rows = hidden.split(view.chunk.examples.unit_counts.tolist())
         return torch.cat([each @ rows.T for each, rows in zip(weights.unbind(1), own_rows)], dim=1)
+
+
+class EffectNetwork(EdgeNetwork):
+    """Its outputs are what each unit does to the embedding, in a basis that whitens such effects.
+
+    Most of an effect lies along a few directions, and a head may read any of the others.
+    """
+
+    unwhiten: Tensor
+
+    def __init__(self, sizes: Sizes, width: int) -> None:
+        super().__init__(sizes, width, sizes.context)
+        self.register_buffer("unwhiten", torch.zeros(sizes.context, sizes.context))
+
+    def choose_basis(self, changes: Tensor, ridge: float = RIDGE) -> Tensor:
+        """The matrix into the outputs' basis, from some changes of the embedding.
+
+        None counts for more than the median one: cutting an atom off can outweigh fifty others.
+        """
+        changes = changes.to(self.unwhiten)
+        sizes = (changes / spread(changes)).norm(dim=1, keepdim=True)
+        if (sizes > 0).any():
+            usual = sizes[sizes > 0].median()
+            changes = changes * usual / sizes.clamp(min=usual)
+        whiten, self.unwhiten = whitening(changes, ridge)
+        return whiten
+
+    def beside_the_data(self, view: View, outputs: Tensor) -> Tensor:
+        """Outputs in units of the spread between examples."""
+        return outputs @ (self.unwhiten @ self.contexts.matrix[view.context_types[0]])
+
+    def directions(self, conditions: Tensor) -> Tensor:
+        """Gradients with respect to the embedding, as ones with respect to the outputs."""
+        return conditions.to(self.unwhiten.dtype) @ self.unwhiten.T
 
 
 class GatedNetwork(nn.Module):

@@ -11,10 +11,14 @@ from torch import Tensor, nn
 from captum_graph._engine.chunk import Chunk
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import Job
+from captum_graph._engine.variables import feature_fields
 from captum_graph._learning.layers import Tap, any_link, find_taps, pad, stack_types, tapping
 from captum_graph.graph import Graph, join
 
 WALK_STEPS = 3
+
+_MOST_FEATURES = 512
+"""Wider input features are left out of a view, since whitening them would cost too much."""
 
 
 @dataclass
@@ -70,23 +74,28 @@ class Viewer:
     Args:
         taps: The layers to read.
         reads_output: Whether the model is an encoder, whose output is an embedding too.
+        reads_features: Whether the nodes' input features join the embeddings, around a target.
     """
 
-    def __init__(self, job: Job, taps: list[Tap], reads_output: bool) -> None:
-        self.job, self.taps, self.reads_output = job, taps, reads_output
+    def __init__(self, job: Job, taps: list[Tap], reads_output: bool, reads_features: bool) -> None:
+        self.job, self.taps = job, taps
+        self.reads_output, self.reads_features = reads_output, reads_features
         self._whole: tuple[Graph, Tensor, int] | None = None
 
     @classmethod
     def of(
         cls, job: Job, layer: nn.Module | None, most: int = 1, reads_output: bool = False
     ) -> Viewer:
-        """The job's viewer, which reads ``layer``, or else the last ``most`` layers."""
+        """The job's viewer, which reads ``layer``, or else the last ``most`` layers.
+
+        One that reads several layers reads the input features too.
+        """
         if job.viewer is None:
             taps = job.profile.taps
             if (layer, most) not in taps:
                 optional = reads_output and job.runner.level == "node"
                 taps[layer, most] = find_taps(job, layer, most, optional) if most or layer else []
-            job.viewer = cls(job, taps[layer, most], reads_output)
+            job.viewer = cls(job, taps[layer, most], reads_output, most > 1 and layer is None)
         return job.viewer
 
     @torch.no_grad()
@@ -144,6 +153,18 @@ class Viewer:
                 with tapping(self.job.runner, self.taps, graph) as tapped:
                     job.runner.on_copy(graph, any_link(job, graph))
                 tables.append(stack_types(graph, [(t.node_type, tapped[t]) for t in self.taps]))
+            # What a node sends in the first layer is lost among its neighbours in any embedding.
+            features = [
+                (
+                    field.type,
+                    values.reshape(len(values), values.shape[1:].numel()).to(tables[0].dtype),
+                )
+                for t in range(len(graph.node_counts) * self.reads_features)
+                for field in feature_fields(job, "node", t)
+                if (values := graph.fields[field]).is_floating_point()
+                and 0 < values.shape[1:].numel() <= _MOST_FEATURES
+            ]
+            tables += [stack_types(graph, features)] if features else []
             self._whole = (graph, join(tables, dim=1), tables[0].shape[1])
         return self._whole[1:]
 

@@ -13,7 +13,7 @@ from captum_graph._engine.runner import Masking
 from captum_graph._engine.tasks import Goal, check_positive
 from captum_graph._learning.course import Course, random_like
 from captum_graph._learning.heads import Head
-from captum_graph._learning.networks import EdgeNetwork, Sizes, spread
+from captum_graph._learning.networks import EffectNetwork, Sizes
 from captum_graph._learning.views import View, Viewer
 from captum_graph.attr._learned import ExplainerLevel
 from captum_graph.attr._task_agnostic import TaskAgnosticAttribution
@@ -30,7 +30,8 @@ class LinearTAGE(TaskAgnosticAttribution):
     Args:
         encoder: As in :class:`TAGE`, and so are ``level``, ``layer`` and the training settings.
         rate: The share of edges that each draw deletes.
-        draws: The deletions tried on each example in each step.
+        draws: The deletions tried on each example in each step: by default 10 for a graph, and
+            20 for a neighbourhood.
 
     Example:
         >>> explainer = LinearTAGE(encoder).fit(dataset)
@@ -46,10 +47,10 @@ class LinearTAGE(TaskAgnosticAttribution):
         level: ExplainerLevel = "graph",
         layer: nn.Module | None = None,
         rate: float = 0.1,
-        draws: int = 10,
+        draws: int | None = None,
         steps: int = 1000,
         batch_size: int = 16,
-        lr: float = 4e-3,
+        lr: float = 8e-3,
         width: int = 128,
         seed: int = 0,
         masking: Masking = "delete",
@@ -57,11 +58,12 @@ class LinearTAGE(TaskAgnosticAttribution):
     ) -> None:
         if not 0 < rate < 1:
             raise InputError(f"rate must lie between 0 and 1, not {rate!r}")
+        draws = (10 if level == "graph" else 20) if draws is None else draws
         check_positive("draws", draws)
         super().__init__(encoder, layer, self._keywords(locals()))
 
     def _build(self, sizes: Sizes) -> nn.Module:
-        return EdgeNetwork(sizes, self.settings["width"], sizes.context)
+        return EffectNetwork(sizes, self.settings["width"])
 
     def _train(self, network: Any, course: Course, viewer: Viewer) -> None:
         def experiment(view: View) -> tuple[Tensor, Tensor]:
@@ -80,24 +82,28 @@ class LinearTAGE(TaskAgnosticAttribution):
             for view in batch:
                 deleted, change = experiment(view)
                 members = F.one_hot(view.unit_owner, view.chunk.size).T
-                sums = (deleted[:, None] * members).to(network.output_scale) @ network(view)
-                error = network.head(sums) - change / network.output_scale
-                errors.append(error.square().mean(-1).flatten())
-            return torch.cat(errors).mean()
+                chosen = (deleted[:, None] * members).to(whiten)
+                error = network.head(chosen @ network(view)) - change.to(whiten) @ whiten
+                # What all draws share grows with the edges deleted, and would drown the rest.
+                shared = 1 - (1 + chosen.sum(2, keepdim=True).mean(0)).rsqrt()
+                errors.append((error - shared * error.mean(0)).square().mean(-1).flatten())
+            return (1 + torch.cat(errors)).sqrt().mean()  # Linear in large errors.
 
-        network.calibrate(course.sample)
+        network.calibrate(course)
         changes = [experiment(view)[1].flatten(0, 1) for view in course.sample]
-        network.output_scale.copy_(spread(torch.cat(changes)))
+        whiten = network.choose_basis(torch.cat(changes))
         course.train(network, self.settings["lr"], loss)
 
     def _score(self, view: View, conditions: Tensor) -> Tensor:
         network = self.network
-        return network.along(view, network(view), conditions * network.output_scale)
+        return network.along(view, network(view), network.directions(conditions))
 
     def _score_head(self, view: View, viewer: Viewer, head: Head) -> Tensor:
         """Ask the head itself about each edge's effect: it may curve, and it answers all tasks."""
         network, owner = self.network, view.unit_owner
-        effects = viewer.like_output(view, network.head(network(view)) * network.output_scale)
+        effects = viewer.like_output(
+            view, network(view) @ (network.head.weight.T @ network.unwhiten)
+        )
         with torch.no_grad():
             whole = head(head.embeddings)
             targets = torch.stack([goal.target for goal in view.chunk.goals(whole)])

@@ -21,8 +21,11 @@ from captum_graph.attr._learned import ExplainerLevel, LearnedAttribution
 from captum_graph.attr._masks import concrete, mask_entropy, prediction_loss
 from captum_graph.errors import InputError
 
-_PENALTIES = {True: (0.0, -0.05), False: (0.02, -0.005)}
-"""Size and entropy, by whether graphs are explained. Of a target's many edges, few matter."""
+_OTHER_CLASSES = 0.1
+"""The weight of classes that are not predicted, whose losses are far steeper."""
+
+_OFFSET_RATE = 10
+"""The offset is all that a far edge has, so it learns faster than a weight would."""
 
 
 class PGExplainer(LearnedAttribution):
@@ -37,9 +40,11 @@ class PGExplainer(LearnedAttribution):
             message-passing layers, side by side.
         steps: Adam steps, each on ``batch_size`` examples, at the rate ``lr``.
         width: Of the network.
-        size: The penalty on the sum of the mask: by default 0 for graphs, and else 0.02.
+        size: The penalty on the sum of the mask.
         entropy: The penalty on the sum of its entropy. The paper's is positive, which makes the
             mask 0 or 1; the default is negative, which keeps it graded, so that edges rank.
+        prior: The logit at which the mask starts, and towards which a negative ``entropy`` pulls
+            it. At the paper's 0 half the edges go, and many models then predict by other means.
 
     Example:
         >>> explainer = PGExplainer(model, task="multiclass").fit(dataset)
@@ -57,15 +62,14 @@ class PGExplainer(LearnedAttribution):
         batch_size: int = 32,
         lr: float = 3e-3,
         width: int = 64,
-        size: float | None = None,
-        entropy: float | None = None,
+        size: float = 0.0,
+        entropy: float = -0.03,
+        prior: float = 2.0,
         seed: int = 0,
         probabilities: bool = False,
         masking: Masking = "delete",
         undirected: bool | None = None,
     ) -> None:
-        size = _PENALTIES[level == "graph"][0] if size is None else size
-        entropy = _PENALTIES[level == "graph"][1] if entropy is None else entropy
         super().__init__(model, layer, self._keywords(locals()))
         self.task.required("PGExplainer")
 
@@ -102,7 +106,9 @@ class PGExplainer(LearnedAttribution):
 
     def _build(self, sizes: Sizes) -> nn.Module:
         network = EdgeNetwork(sizes, self.settings["width"], sizes.targets)
-        network.register_parameter("prior", nn.Parameter(torch.zeros(())))
+        network.register_parameter(
+            "offset", nn.Parameter(torch.tensor(self.settings["prior"] / _OFFSET_RATE))
+        )
         network.register_buffer("trained", torch.zeros(sizes.targets))
         return network
 
@@ -110,26 +116,28 @@ class PGExplainer(LearnedAttribution):
         allowed = torch.stack([goal.target[0] for goal in course.sample[0].chunk.goals()])
         network.trained[allowed] = 1
         has_prediction = len(allowed) > 1 and self.task.name in ("multiclass", "binary")
+        size, entropy, prior = (self.settings[name] for name in ("size", "entropy", "prior"))
 
         def loss(batch: list[View], progress: float) -> Tensor:
             losses = []
             for view in batch:
                 chunk, draws = view.chunk, random_like(view.chunk.outputs, 2, view.chunk.size)
                 target = allowed[(draws[0] * len(allowed)).long().clamp(max=len(allowed) - 1)]
+                weight: Any = 1.0
                 if has_prediction:
-                    target = torch.where(
-                        draws[1] < 0.75, self.task.predicted(chunk.outputs), target
-                    )
+                    predicted = self.task.predicted(chunk.outputs)
+                    target = torch.where(draws[1] < 0.75, predicted, target)
+                    weight = torch.where(target == predicted, 1.0, _OTHER_CLASSES)
                 logits = _logits(network, view, target[None])[0]
                 outputs = chunk.model(calls=course.visits)(concrete(logits, 1.0))
                 # At full weight from the start, it would empty the mask before anything is learned.
-                penalty = self.settings["size"] * min(1, 2 * progress) * logits.sigmoid()
-                penalty = penalty + self.settings["entropy"] * mask_entropy(logits)
+                per_edge = size * min(1, 2 * progress) + min(entropy, 0) * prior
+                penalty = per_edge * logits.sigmoid() + entropy * mask_entropy(logits)
                 error = prediction_loss(chunk, Goal(self.task, target), self.level != "graph")
-                losses.append(error(outputs).sum() + penalty.sum())
+                losses.append((weight * error(outputs)).sum() + penalty.sum())
             return torch.stack(losses).sum() / sum(view.chunk.size for view in batch)
 
-        network.calibrate(course.sample)
+        network.calibrate(course)
         course.train(network, self.settings["lr"], loss)
 
     @log_usage()
@@ -161,6 +169,5 @@ class PGExplainer(LearnedAttribution):
 
 
 def _logits(network: Any, view: View, targets: Tensor) -> Tensor:
-    directions = nn.functional.one_hot(targets, len(network.output_scale))
-    # The prior is all that a far edge has, so it learns faster than a weight would.
-    return 10 * network.prior + network.along(view, network(view), directions)
+    directions = nn.functional.one_hot(targets, network.head.out_features)
+    return _OFFSET_RATE * network.offset + network.along(view, network(view), directions)

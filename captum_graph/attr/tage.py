@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from captum_graph._engine.runner import Masking
 from captum_graph._engine.tasks import check_choice
 from captum_graph._learning.course import Course, random_like
-from captum_graph._learning.networks import EdgeNetwork, GatedNetwork, Sizes, spread
+from captum_graph._learning.networks import RIDGE, EffectNetwork, GatedNetwork, Sizes, spread
 from captum_graph._learning.views import View, Viewer
 from captum_graph.attr._learned import ExplainerLevel
 from captum_graph.attr._masks import concrete, divergence, mask_entropy
@@ -23,6 +23,9 @@ _PRIORS = (1.0, 2.0, 3.0, 4.0, 5.0)
 
 _FARTHEST = 0.75
 """How far masks may move an embedding, in units of the spread between examples."""
+
+_NOTABLE = 0.3
+"""In the same units, the effect from which on an edge gets the whole of the floor."""
 
 _CONDITIONS = 4
 """Drawn per example and step. They share the network's pass, which is the larger cost."""
@@ -42,9 +45,9 @@ class TAGE(TaskAgnosticAttribution):
             message-passing layers. At node and link level the encoder's output is read too.
         objective: ``"linear"``, or the paper's ``"jse"`` or ``"infonce"``, which bring the
             paper's network, conditions and last layer with them, and scores from 0 to 1.
-        floor: An edge scores at least this share of what it does to an average dimension. So one
-            that matters, but opposes the condition, ranks above those that do nothing, and motifs
-            are found whole. ``None`` gives signed scores.
+        floor: An edge that moves the embedding much scores at least this share of what it does to
+            an average direction. So it ranks above those that do nothing, even if it opposes the
+            condition, and motifs are found whole. ``None`` gives signed scores.
         steps: Adam steps, each on ``batch_size`` examples, at the rate ``lr``.
         width: Of the network.
         size: The paper's penalty on the mask's mean. ``entropy`` is that on its entropy.
@@ -62,7 +65,7 @@ class TAGE(TaskAgnosticAttribution):
         level: ExplainerLevel = "graph",
         layer: nn.Module | None = None,
         objective: Literal["linear", "jse", "infonce"] = "linear",
-        floor: float | None = 0.06,
+        floor: float | None = 0.1,
         steps: int = 600,
         batch_size: int = 16,
         lr: float | None = None,
@@ -85,18 +88,21 @@ class TAGE(TaskAgnosticAttribution):
 
     def _build(self, sizes: Sizes) -> nn.Module:
         if self._linear:
-            return EdgeNetwork(sizes, self.settings["width"], sizes.context)
+            return EffectNetwork(sizes, self.settings["width"])
         return GatedNetwork(sizes, self.settings["width"])
 
     def _score(self, view: View, conditions: Tensor) -> Tensor:
         network = self.network
         if self._linear:
-            directions = F.normalize(conditions * network.output_scale, dim=-1)
+            directions = F.normalize(network.directions(conditions), dim=-1)
             hidden, floor = network(view), self.settings["floor"]
             lifts = network.along(view, hidden, directions)
             if floor is None:
                 return lifts
-            return lifts.maximum(floor * network.head(hidden).square().mean(1).sqrt())
+            effects = network.head(hidden)
+            # Among many slight edges, those that oppose would crowd out those that support.
+            notable = (_size(network.beside_the_data(view, effects)) / _NOTABLE).clamp(max=1)
+            return lifts.maximum(floor * notable * _size(effects))
         scaled = conditions / conditions.abs().mean(-1, keepdim=True).clamp(min=1e-30)
         return torch.stack([network(view, p) for p in scaled.relu()]).sigmoid()
 
@@ -112,10 +118,10 @@ class TAGE(TaskAgnosticAttribution):
             for view in batch:
                 hidden = network(view)
                 for _ in range(_CONDITIONS):
-                    direction = F.normalize(_laplace(view.context), dim=-1)
+                    direction = F.normalize(_laplace(view.context).to(whiten), dim=-1)
                     lift = network.along(view, hidden, direction[None])[0]
                     change = masked(view, concrete(prior + lift, 1.0)) - view.context
-                    gain = (direction * change / network.output_scale).sum()
+                    gain = (direction @ whiten.T * change).sum()
                     losses.append(divergence(lift, prior).sum() - gain)
             return torch.stack(losses).sum() / sum(_CONDITIONS * view.chunk.size for view in batch)
 
@@ -135,9 +141,10 @@ class TAGE(TaskAgnosticAttribution):
             return information(whole, kept) + penalty
 
         if self._linear:
-            network.calibrate(course.sample)
-            prior, scale = _gentle_prior(course.sample, masked)
-            network.output_scale.copy_(scale)
+            network.calibrate(course)
+            prior, effects = _gentle_prior(course.sample, masked)
+            # A condition teaches one direction, and a pooled embedding has few that are worth it.
+            whiten = network.choose_basis(effects, 30.0 if self.level == "graph" else RIDGE)
         course.train(
             network, self.settings["lr"], linear_loss if self._linear else contrastive_loss
         )
@@ -147,7 +154,7 @@ class TAGE(TaskAgnosticAttribution):
 def _gentle_prior(
     views: list[View], masked: Callable[[View, Tensor], Tensor]
 ) -> tuple[float, Tensor]:
-    """The lowest prior that keeps embeddings among real ones, and the size of an edge's effect.
+    """The lowest prior that keeps embeddings among real ones, and changes of one edge's size.
 
     Some pretrained encoders land far from all their data after a few deletions, and what an edge
     does out there says nothing about the graph as it is.
@@ -156,10 +163,15 @@ def _gentle_prior(
     for prior in _PRIORS:
         masks = [concrete(torch.full_like(view.chunk.inputs, prior), 1.0) for view in views]
         changes = torch.cat([masked(view, mask) for view, mask in zip(views, masks)]) - whole
-        if (changes / spread(whole - whole.mean(0))).square().mean(1).median() <= _FARTHEST**2:
+        if _size(changes / spread(whole - whole.mean(0))).median() <= _FARTHEST:
             break
     lost = torch.cat([view.chunk.total((1 - mask).square()) for view, mask in zip(views, masks)])
-    return prior, spread(changes / lost.sqrt().clamp(min=0.1)[:, None])
+    # Of thousands of edges a few dozen make most of the change, and their masks would saturate.
+    return prior, changes / lost.sqrt().clamp(0.1, 4)[:, None]
+
+
+def _size(rows: Tensor) -> Tensor:
+    return rows.square().mean(1).sqrt()
 
 
 def _laplace(like: Tensor) -> Tensor:
