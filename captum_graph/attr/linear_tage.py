@@ -46,7 +46,7 @@ class LinearTAGE(TaskAgnosticAttribution):
         *,
         level: ExplainerLevel = "graph",
         layer: nn.Module | None = None,
-        rate: float = 0.1,
+        rate: float = 0.15,
         draws: int | None = None,
         steps: int = 1000,
         batch_size: int = 16,
