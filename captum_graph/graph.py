@@ -6,6 +6,7 @@ type, and their *flat* ids run through the types in that order.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -82,6 +83,10 @@ class Graph:
     origins: Sequence[tuple[Any, int]]
     batch: Tensor | None = None
     copied: bool = False
+    edge_counts: tuple[int, ...] = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        vars(self)["edge_counts"] = tuple([index.shape[1] for index in self.edge_indices])
 
     @property
     def num_graphs(self) -> int:
@@ -94,10 +99,6 @@ class Graph:
     @property
     def num_edges(self) -> int:
         return sum(self.edge_counts)
-
-    @cached_property
-    def edge_counts(self) -> tuple[int, ...]:
-        return tuple(index.shape[1] for index in self.edge_indices)
 
     @property
     def device(self) -> torch.device:

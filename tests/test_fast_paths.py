@@ -1,5 +1,7 @@
 """Fused passes and replayed tapes give what the plain path gives, and step aside when they must."""
 
+from importlib import import_module
+
 import pytest
 import torch
 import torch_geometric.nn as gnn
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch_geometric.utils import degree
 
 from captum_graph import MaskedModel
 from captum_graph._engine import runner
@@ -20,6 +23,8 @@ from helpers import FEATURES as D
 from helpers import dense
 from test_real_models import READOUTS, MoleculeNet, molecules
 from zoo import LAYERS, METHODS, GraphNet, NodeNet, explainer, make_dataset, make_graph
+
+optimise = import_module("captum_graph._replay.optimise")  # A function hides the module.
 
 
 def fused(function):
@@ -116,6 +121,48 @@ def test_unusual_gathers(method, gather):
         return method(model).attribute(dataset)
 
     assert_close(fused(scores)[0], scores())
+
+
+@pytest.mark.parametrize("then", ["matmul", "linear", "relu"])
+@pytest.mark.parametrize("method", [Saliency, DeepLift, IntegratedGradients])
+def test_wide_features_are_projected_before_they_are_scaled(method, then):
+    class Layer(nn.Linear):
+        def forward(self, x, edge_index):
+            x = x * (degree(edge_index[0], len(x)) + 1).rsqrt()[:, None]
+            x = x.relu() if then == "relu" else x
+            x = x @ self.weight.T if then == "matmul" else super().forward(x)
+            return x + gnn.SimpleConv()(x, edge_index)
+
+    model, graph = Layer(300, 3), make_graph(20, 30)
+    graph.x = torch.randn(20, 300)
+
+    def scores():
+        return method(model).attribute(graph, index=[0, 5], wrt=("edges", "nodes"))
+
+    assert_close(fused(scores)[0], scores())
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_linear_layers_move_behind_aggregations_where_that_is_cheaper(fuse, monkeypatch):
+    model = gnn.GCN(D, 64, 2, 32).eval()
+    graph, moved, original = make_graph(30, 240), [], optimise._project_last
+
+    def counting(step):
+        moved.append((new := original(step)) is not step)
+        return new
+
+    monkeypatch.setattr(optimise, "_project_last", counting)
+    method = IntegratedGradients(model)
+
+    def scores():
+        return method.attribute(graph, index=[0, 5], n_steps=6, internal_batch_size=2)
+
+    replayed = fused(scores)[0] if fuse else scores()
+    assert sum(moved) == 2
+    for profile in method._subject.profiles.values():
+        assert profile.replayable
+        profile.replayable = False
+    assert_close(replayed, scores())
 
 
 def test_second_derivatives_of_a_fused_pass():

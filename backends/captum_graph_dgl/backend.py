@@ -18,6 +18,7 @@ from captum_graph.graph import SIDES, EdgeType, Field, Graph, Schema, Side
 from captum_graph.masking import EdgeMasks
 from captum_graph_dgl import layers
 from captum_graph_dgl.interception import intercepted
+from captum_graph_dgl.structure import ends_of
 
 _GRAPH_NAMES = ("g", "graph", "bg", "graphs", "batched_graph")
 
@@ -55,17 +56,20 @@ class DGLBackend(Backend):
         fields = {}
         for field in schema.fields:
             frame = _frame(native, field.side, schema.types(field.side)[field.type])
-            if field.name not in frame:
-                raise InputError(f"a graph lacks the field {schema.label(field)} of the first one")
-            fields[field] = frame[field.name]
+            try:
+                fields[field] = frame[field.name]
+            except KeyError:
+                label = schema.label(field)
+                raise InputError(f"a graph lacks the field {label} of the first one") from None
         graphs, batch = native.batch_size, None
         if graphs > 1:
             counts = (native.batch_num_nodes(key).long() for key in schema.node_types)
             batch = torch.cat([torch.repeat_interleave(count) for count in counts])
+        relations = map(native.get_etype_id, schema.edge_types)
         return Graph(
             schema,
-            tuple(native.num_nodes(key) for key in schema.node_types),
-            tuple(torch.stack(native.edges(etype=key)).long() for key in schema.edge_types),
+            tuple(map(native.num_nodes, schema.node_types)),
+            tuple([torch.stack(ends_of(native._graph, t)).long() for t in relations]),
             fields,
             [(native, position) for position in range(graphs)],
             batch,

@@ -10,6 +10,7 @@ import torch
 from dgl.base import ALL, is_all
 from torch import Tensor
 
+from captum_graph.graph import join
 from captum_graph_dgl.structure import FollowedIndex
 
 _BINARY: dict[str, Callable[[Any, Any], Tensor]] = {
@@ -49,9 +50,9 @@ def _aggregate(
     """Reduce the messages of some relations, which end at one node type."""
     masks = index.masks
     parts = [_BINARY[op](_on_edges(index, r, u, "u"), e) for r, (u, e) in inputs.items()]
-    messages = parts[0] if len(parts) == 1 else torch.cat(parts)
-    targets = torch.cat([index.ends(relation)[1] for relation in inputs])
-    ids = torch.cat([index.ids[relation] for relation in inputs])
+    messages = join(parts)
+    targets = join([index.ends(relation)[1] for relation in inputs])
+    ids = join([index.ids[relation] for relation in inputs])
     size = index.end_counts(next(iter(inputs)))[1]
     if op == "copy_rhs":  # Perhaps a degree or part of a softmax, which the masks tell apart.
         return masks.reduce(messages, targets, ids, size, REDUCTIONS[reduce])

@@ -7,10 +7,17 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from dgl.heterograph_index import HeteroGraphIndex
+from dgl.heterograph_index import HeteroGraphIndex, _CAPI_DGLHeteroEdges
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from captum_graph.masking import EdgeMasks
+
+
+def ends_of(index: Any, relation: int) -> tuple[Tensor, Tensor]:
+    """Sources and destinations, in order of edge id. DGL's own method takes four times as long."""
+    arrays = _CAPI_DGLHeteroEdges(index, relation, "eid")
+    return from_dlpack(arrays(0).to_dlpack()), from_dlpack(arrays(1).to_dlpack())
 
 
 class FollowedIndex(HeteroGraphIndex):
@@ -19,21 +26,24 @@ class FollowedIndex(HeteroGraphIndex):
     masks: EdgeMasks
     ids: Sequence[Tensor]
     """Per relation, the id of each edge."""
+    _ends: dict[int, tuple[Tensor, Tensor]]
+    _all_degrees: dict[tuple[int, int, torch.dtype], Tensor]
 
     @classmethod
     def adopt(cls, index: Any, masks: EdgeMasks, ids: Sequence[Tensor]) -> Any:
         """DGL makes its indices in C, so an index becomes ours by changing its class."""
         index.__class__ = cls
-        index.masks, index.ids = masks, ids
+        index.masks, index.ids, index._ends, index._all_degrees = masks, ids, {}, {}
         return index
 
     def _derived(self, index: Any, ids: Sequence[Tensor] | None = None) -> Any:
         return self.adopt(index, self.masks, self.ids if ids is None else ids)
 
     def ends(self, relation: int) -> tuple[Tensor, Tensor]:
-        """Sources and destinations, in order of edge id."""
-        source, target, _ = super().edges(relation, "eid")
-        return source.long(), target.long()
+        if relation not in self._ends:
+            source, target = ends_of(self, relation)
+            self._ends[relation] = source.long(), target.long()
+        return self._ends[relation]
 
     def end_counts(self, relation: int) -> list[int]:
         return [self.num_nodes(node_type) for node_type in self.metagraph.find_edge(relation)]
@@ -52,9 +62,11 @@ class FollowedIndex(HeteroGraphIndex):
         return self._followed(etype, super().out_edges(etype, v))
 
     def _degrees(self, relation: int, end: int, nodes: Tensor) -> Tensor:
-        index, size = self.ends(relation)[end], self.end_counts(relation)[end]
-        ones = torch.ones_like(index, dtype=nodes.dtype)
-        return self.masks.reduce(ones, index, self.ids[relation], size, "sum")[nodes.long()]
+        if (key := (relation, end, nodes.dtype)) not in self._all_degrees:
+            index, size = self.ends(relation)[end], self.end_counts(relation)[end]
+            ones = torch.ones_like(index, dtype=nodes.dtype)
+            self._all_degrees[key] = self.masks.reduce(ones, index, self.ids[relation], size, "sum")
+        return self._all_degrees[key][nodes.long()]
 
     def in_degrees(self, etype: int, v: Tensor) -> Tensor:
         return self._degrees(etype, 1, v)

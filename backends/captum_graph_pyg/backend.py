@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
@@ -19,7 +19,7 @@ from captum_graph.errors import InputError
 from captum_graph.graph import EdgeType, Field, Graph, Schema, join
 from captum_graph.masking import EdgeMasks
 from captum_graph_pyg import layers, stores
-from captum_graph_pyg.stores import Adjacency, Details, store_of
+from captum_graph_pyg.stores import Adjacency, Details, items_of, store_of
 
 _OPTIONAL = ("edge_attr", "edge_weight")
 """Read as ``None`` when a graph lacks them, as PyG does."""
@@ -35,40 +35,36 @@ class PyGBackend(Backend):
 
     def read(self, native: Any, schema: Schema) -> Graph:
         details: Details = schema.details
-        typed = {
-            "node": [store_of(native, key) for key in schema.node_types],
-            "edge": [store_of(native, key) for key in schema.edge_types],
-        }
-        edges = [stores.edges_of(*pair) for pair in zip(typed["edge"], details.adjacencies)]
-        counts = {
-            "node": tuple(_count_nodes(store) for store in typed["node"]),
-            "edge": tuple(index.shape[1] for index, _ in edges),
-        }
+        nodes = [items_of(native, key) for key in schema.node_types]
+        edges = [items_of(native, key) for key in schema.edge_types]
+        indices, weights = zip(*map(stores.edges_of, edges, details.adjacencies))
+        node_counts = tuple(map(partial(_count_nodes, native), schema.node_types, nodes))
         fields = {}
         for field in schema.fields:
             side, t, name = field
-            sparse = side == "edge" and name == details.adjacencies[t].name
-            value = edges[t][1] if sparse else typed[side][t].get(name)
-            if value is None or value.shape[:1] != (counts[side][t],):
+            if side == "node":
+                value, count = nodes[t].get(name), node_counts[t]
+            else:
+                value = weights[t] if name == details.adjacencies[t].name else edges[t].get(name)
+                count = indices[t].shape[1]
+            if value is None or value.shape[:1] != (count,):
                 found = "is missing" if value is None else f"has shape {list(value.shape)}"
-                raise InputError(
-                    f"{schema.label(field)} {found} on a graph with {counts[side][t]} {side}s"
-                )
+                raise InputError(f"{schema.label(field)} {found} on a graph with {count} {side}s")
             fields[field] = value
         graphs, batch = 1, None
-        vectors = [store.get("batch") for store in typed["node"]]
         # A sampler's batch is one graph, even when it tells its seed nodes apart.
-        if all(vector is not None for vector in vectors) and not details.sampling:
-            batch = join(vectors).long()
+        if not details.sampling and all(items.get("batch") is not None for items in nodes):
+            batch = join([items["batch"] for items in nodes]).long()
             graphs = native.num_graphs if isinstance(native, Batch) else int(batch.max()) + 1
         origins = [(native, position) for position in range(graphs)]
-        return Graph(schema, counts["node"], tuple(i for i, _ in edges), fields, origins, batch)
+        return Graph(schema, node_counts, indices, fields, origins, batch)
 
     def build(self, graph: Graph, masks: EdgeMasks | None, links: Tensor | None) -> Any:
         schema = graph.schema
         details: Details = schema.details
         # Batch has a batch_size of its own, which would hide a sampler's.
-        data = details.graph_class() if details.sampling else Batch(_base_cls=details.graph_class)
+        kind = details.graph_class
+        data = kind() if details.sampling else Batch(_base_cls=_batch_class(kind))
         data._num_graphs = graph.num_graphs
         for key in details.stored_order:
             store_of(data, key)
@@ -194,11 +190,17 @@ def _collect(name: str, data: Any) -> Any:
     return data.collect(name)
 
 
-def _count_nodes(store: Any) -> int:
-    x = store.get("x")
+@cache
+def _batch_class(graph_class: type) -> type:
+    """PyG makes a new metaclass each time that it derives one."""
+    return type(Batch(_base_cls=graph_class))
+
+
+def _count_nodes(native: Any, key: str, items: dict[str, Any]) -> int:
+    x = items.get("x")
     if isinstance(x, Tensor) and x.layout != torch.strided:
         raise InputError("x is a sparse tensor: pass x.to_dense()")
-    return int(store.num_nodes or 0) if x is None else x.shape[0]
+    return int(store_of(native, key).num_nodes or 0) if x is None else x.shape[0]
 
 
 def _adjacency(graph: Graph, t: int, adjacency: Adjacency) -> Tensor:

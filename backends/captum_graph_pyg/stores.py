@@ -43,7 +43,14 @@ class Details:
 
 
 def store_of(data: Any, key: Any) -> Any:
-    return data[key] if isinstance(data, HeteroData) and key is not None else data.stores[0]
+    if not isinstance(data, HeteroData):
+        return data._store
+    return data._global_store if key is None else data[key]
+
+
+def items_of(data: Any, key: Any) -> dict[str, Any]:
+    """A store's own dict, which is many times quicker to read."""
+    return store_of(data, key)._mapping
 
 
 def describe(samples: Sequence[Any]) -> Schema:
@@ -115,7 +122,8 @@ def edges_of(store: Any, adjacency: Adjacency) -> tuple[Tensor, Tensor | None]:
                 f"{list(matrix.shape)}"
             )
         # An EdgeIndex would take PyG's fused path, and carries a size that crops outgrow.
-        return (matrix.as_tensor() if isinstance(matrix, EdgeIndex) else matrix).long(), None
+        index = matrix.as_tensor() if isinstance(matrix, EdgeIndex) else matrix
+        return index if index.dtype == torch.long else index.long(), None
     if matrix.layout == torch.sparse_coo:
         (row, column), values = matrix._indices(), matrix._values()
     elif matrix.layout == torch.sparse_csr:

@@ -234,14 +234,18 @@ class Chunk:
         for first in range(0, count, copies):
             yield slice(first, min(first + copies, count)), batched
 
-    def by_size(self) -> Iterator[tuple[Chunk, Tensor, list[Goal]]]:
+    def by_size(self, level_from: int | None = None) -> Iterator[tuple[Chunk, Tensor, list[Goal]]]:
         """Parts with examples of like size, for work that grows with the size.
 
-        Yields each part, which of this chunk's variables it holds, and its goals.
+        Yields each part, which of this chunk's variables it holds, and its goals. If the passes
+        stop growing at ``level_from`` variables, larger examples may differ more.
         """
         goals, owner = self.goals(), self.variables.owner
         counts = owner.bincount(minlength=self.size)
         classes = (2 * counts.double().log2()).ceil()
+        if level_from is not None:
+            coarse = -((counts.double() / level_from).log2() / 4).ceil()
+            classes = torch.where(counts > level_from, coarse, classes)
         for size_class in classes[counts > 0].unique():
             members = classes == size_class
             if members.all():

@@ -166,7 +166,7 @@ class Examples:
 
     def split(self, budget: int, most: int) -> Iterator[Examples]:
         """Consecutive chunks of about ``budget`` rows, and at most ``most`` examples."""
-        if self.size == 1 or (self.cost <= budget and self.size <= most):
+        if self.size == 1 or (self.cost < 1.5 * budget and self.size <= most):
             yield self
             return
         costs = self._members["node"].counts + self._members["edge"].counts

@@ -61,7 +61,8 @@ class Guard:
                 state = (module.training, dict(vars(module)), dict(module._buffers.items()))
                 self._saved[id(module)] = state
             self.modules += new
-            root.eval()
+            if any(module.training for module in new):
+                root.eval()
             self._override(new)
 
     def override_with(self, overrides: Callable[[nn.Module], dict[str, Any]]) -> None:
@@ -95,7 +96,8 @@ class Guard:
             vars(module).update(attributes)
             for name, buffer in buffers.items():
                 module._buffers[name] = buffer
-            module.training = training
+            if module.training != training:  # TorchScript keeps it elsewhere.
+                module.training = training
 
 
 @contextmanager

@@ -138,6 +138,8 @@ def validated_union(graphs: Sequence[Graph], read: Collection[Field], position: 
         ) from error
     schema = joined.schema
     for t, (index, ends) in enumerate(zip(joined.edge_indices, schema.end_types)):
+        if len(graphs) == 1 and _within(index, min(joined.node_counts[end] for end in ends)):
+            continue
         # An edge past the end of its own graph would land in the next one.
         edge_counts = index.new_tensor([graph.edge_counts[t] for graph in graphs])
         node_counts = index.new_tensor([[g.node_counts[end] for g in graphs] for end in ends])
@@ -168,6 +170,10 @@ def validated_union(graphs: Sequence[Graph], read: Collection[Field], position: 
                     "holds NaN or infinity"
                 )
     return joined
+
+
+def _within(index: Tensor, count: int) -> bool:
+    return index.numel() == 0 or all(0 <= int(end) < count for end in index.aminmax())
 
 
 def captum_call(model: Callable[..., Any], x: Tensor, extra: Sequence[Any]) -> tuple[Any, Binding]:

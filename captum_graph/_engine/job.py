@@ -104,9 +104,8 @@ class Job:
         """The input itself if it is ``single``, else one of its first items."""
         if self._whole_output is not None:
             self._whole_output = (self.sample, self._whole_output[1])
-        validated_union(
-            [self.sample], [f for f in self.profile.read if f not in features], position
-        )
+        if others := [field for field in self.profile.read if field not in features]:
+            validated_union([self.sample], others, position)
 
         self.sizing = Sizing(
             self.profile,
@@ -114,7 +113,7 @@ class Job:
             request.internal_batch_size,
             runner.level in ("node", "link"),
         )
-        runner.reads_only, runner.fusion = self.profile.reads_only, self.profile.fusion
+        runner.reads_only, runner.fusing = self.profile.reads_only, self.profile.fusing
 
     def _profile(self, sample: Graph) -> Profile:
         runner = self.runner

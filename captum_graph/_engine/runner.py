@@ -32,7 +32,7 @@ _FUSED_FROM = 2**18
 
 
 @dataclass
-class Fusion:
+class Fusing:
     """Defers the gathers of large passes on the CPU, until that once fails on the model."""
 
     width: int
@@ -63,7 +63,7 @@ class Runner:
     task: Task
     reads_only: bool = False
     """Whether the model is known to leave its input features alone."""
-    fusion: Fusion | None = None
+    fusing: Fusing | None = None
     passes: int = 0
     """How often the model has been called. Hooks tell by it that a pass has started again."""
 
@@ -117,7 +117,7 @@ class Runner:
                 )
             return output
 
-        return attempt(None) if self.fusion is None else self.fusion.run(attempt, graph)
+        return attempt(None) if self.fusing is None else self.fusing.run(attempt, graph)
 
     def outputs(
         self,
@@ -131,10 +131,8 @@ class Runner:
     ) -> Tensor:
         """``[examples, columns]``, with one mask value per edge, and fields replaced or gated."""
         weights, scales = (mask, None) if masking == "delete" else (None, mask)
-        if weights is not None:
-            weights = weights.clamp(min=0)
-        if examples.multiplicity is not None:
-            weights = examples.multiplicity * (1.0 if weights is None else weights)
+        if (counts := examples.multiplicity) is not None:
+            weights = counts * 1.0 if weights is None else counts.to(weights.dtype) * weights
         masks = None
         if weights is not None or scales is not None:
             masks = EdgeMasks(weights, scales, sanitise)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.neighbourhoods import Context, Reach
-from captum_graph._engine.runner import Fusion, RowPerNodeError, Runner, private_copy
+from captum_graph._engine.runner import Fusing, RowPerNodeError, Runner, private_copy
 from captum_graph._replay.tape import leaves
 from captum_graph.errors import UnsupportedModelError
 from captum_graph.graph import Field, Schema
@@ -38,6 +37,7 @@ class Profile:
     """What a pass allocates, per node or edge."""
     reads_only: bool
     """Whether it leaves its input features alone."""
+    fusing: Fusing
     reach: dict[tuple[int, ...], Reach] = field(default_factory=dict)
     context: dict[tuple[int, ...], Context] = field(default_factory=dict)
     batchable: bool = True
@@ -46,10 +46,6 @@ class Profile:
     """The checks that need not run again, and the warnings already given."""
     codes: dict[Field, Tensor] | None = None
     taps: dict[Any, Any] = field(default_factory=dict)
-
-    @cached_property
-    def fusion(self) -> Fusion:
-        return Fusion(self.width)
 
 
 class _Watcher(TorchFunctionMode):
@@ -106,14 +102,17 @@ def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
         read = [f for f in graph.fields if f.name in runner.backend.feature_names[f.side]]
     features = [graph.fields[f][0].numel() for f in read if len(graph.fields[f])]
     widths = watcher.widths | set(features)
+    # Wide input features are projected once, so they count for little.
+    width = max([*(w // 16 if w > 256 and w in features else w for w in widths), 16])
+    fusing = runner.fusing = Fusing(width)
     profile = Profile(
         schema=_least_schema(runner, sample, rows),
         modules=modules,
         read=read,
         weights=[tensor for key, tensor in owned.items() if scripted or key in watcher.used],
         dtype=rows.dtype,
-        # Wide input features are projected once, so they count for little.
-        width=max([*(w // 16 if w > 256 and w in features else w for w in widths), 16]),
+        width=width,
+        fusing=fusing,
         bytes_per_row=watcher.bytes / max(sample.cost, 1),
         reads_only=all(
             value._version == 0 and torch.equal(value, sample.graph.fields[field])
@@ -128,8 +127,12 @@ def _least_schema(runner: Runner, sample: Examples, expected: Tensor) -> Schema:
     """Labels and names are slow to batch, so they are left out unless they change the output."""
     schema = sample.graph.schema
     lean = replace(schema, others=())
+    narrowed = replace(sample, graph=sample.graph.narrowed(lean))
     try:
-        if agree(runner.outputs(replace(sample, graph=sample.graph.narrowed(lean))), expected):
+        if agree(runner.outputs(narrowed), expected):
+            return lean
+        runner.fusing = None  # Its rounding may have tipped a choice of the model's.
+        if agree(runner.outputs(narrowed), expected):
             return lean
     except Exception:
         if not schema.others:

@@ -86,8 +86,10 @@ class Goal:
         """The target's log-odds, or its raw column: ``[..., rows, columns] -> [..., rows]``."""
         if self.task.name == "binary":
             return logits[..., 0] * (2 * self.target - 1)
-        rows = torch.broadcast_shapes(self.target.shape, logits.shape[:-1])
-        logits, column = logits.expand(*rows, -1), self.target.expand(rows).unsqueeze(-1)
+        column = self.target.unsqueeze(-1)
+        if column.shape[:-1] != logits.shape[:-1]:
+            logits, column = torch.broadcast_tensors(logits, column)
+            column = column[..., :1]
         chosen = logits.gather(-1, column).squeeze(-1)
         if self.task.name == "multiclass":
             return chosen - logits.scatter(-1, column, -torch.inf).logsumexp(-1)

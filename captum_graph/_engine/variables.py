@@ -189,7 +189,8 @@ class Variables:
         # Node masks come last, since they scale the features.
         for piece, part in sorted(zip(self._stretches, parts), key=lambda p: p[0].wrt == "nodes"):
             if piece.wrt == "edges":
-                mask = self.examples.on_edges(part, 1.0)
+                deleting = self.job.subject.masking == "delete"
+                mask = self.examples.on_edges(part.clamp(min=0) if deleting else part, 1.0)
                 continue
             widths = [math.prod(graph.fields[field].shape[1:]) for field in piece.fields]
             columns = part.view(len(piece.rows), piece.width)

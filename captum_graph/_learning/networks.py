@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import multi_dot
 
 from captum_graph._engine.tasks import Task
 from captum_graph._learning.course import Course
@@ -82,7 +83,7 @@ class Whiten(nn.Module):
     def forward(self, values: Tensor, counts: Sequence[int], weight: Tensor) -> Tensor:
         """Whiten rows that come type by type, ``counts`` of each, and multiply by ``weight.T``."""
         parts = zip(values.to(weight.dtype).split(list(counts)), self.mean, self.matrix)
-        return join([(rows - mean) @ (matrix @ weight.T) for rows, mean, matrix in parts])
+        return join([multi_dot([rows - mean, matrix, weight.T]) for rows, mean, matrix in parts])
 
 
 class EdgeNetwork(nn.Module):
@@ -166,8 +167,9 @@ class EffectNetwork(EdgeNetwork):
         """
         changes = changes.to(self.unwhiten)
         sizes = (changes / spread(changes)).norm(dim=1, keepdim=True)
-        if (sizes > 0).any():
-            usual = sizes[sizes > 0].median()
+        real = sizes[sizes > 1e-3 * sizes.mean()]  # The others are rounding.
+        if len(real) > 0:
+            usual = real.median()
             changes = changes * usual / sizes.clamp(min=usual)
         whiten, self.unwhiten = whitening(changes, ridge)
         return whiten

@@ -1,11 +1,13 @@
 """Fuses gather, scale and scatter in a single pass of an unmodified model.
 
 A gather of rows returns a placeholder without storage. Scaling it gives another placeholder, and
-summing it by an index is one sparse product. Any other use makes the real tensor after all.
+summing it by an index is one sparse product. Scaled input features wait likewise for the linear
+layer that narrows them. Any other use makes the real tensor after all.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +21,8 @@ from captum_graph._replay.tape import gathers_rows, leaves, map_leaves, summing_
 from captum_graph.masking.primitives import METADATA, is_finite, weighted_sum
 
 _LEAST_WIDTH = 8
+_FEATURE_WIDTH = 256
+"""Wider tables are taken for input features."""
 
 _SHAPE_ONLY = frozenset(["new_empty", "new_full", "new_ones", "new_zeros", "_version"])
 _ATTRIBUTE = "_captum_graph_rows"
@@ -26,10 +30,10 @@ _ATTRIBUTE = "_captum_graph_rows"
 
 @dataclass(eq=False)
 class _Rows:
-    """``table[column]``, times the factors."""
+    """``table[column]``, or all of the table, times the factors."""
 
     table: Tensor
-    column: Tensor
+    column: Tensor | None
     factors: tuple[Tensor, ...]
     versions: list[int]
     with_gradients: bool
@@ -37,7 +41,7 @@ class _Rows:
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
-        return self.table, self.column, *self.factors
+        return self.table, *(() if self.column is None else (self.column,)), *self.factors
 
 
 class DeferredGathers(TorchFunctionMode):
@@ -61,9 +65,8 @@ class DeferredGathers(TorchFunctionMode):
             return value
         if rows.real is None:
             self._use(rows)
-            rows.real = rows.table.index_select(0, rows.column)
-            for factor in rows.factors:
-                rows.real = rows.real * factor
+            taken = rows.table if rows.column is None else rows.table.index_select(0, rows.column)
+            rows.real = math.prod(rows.factors, start=taken)
         return rows.real
 
     def __torch_function__(
@@ -86,6 +89,9 @@ class DeferredGathers(TorchFunctionMode):
         if gathers_rows(name, args) and not kwargs and _is_wide(args[0]) and len(args[-1]) > 0:
             column = args[-1] if name == "index_select" else _wrapped(args[-1], len(args[0]))
             return self._defer(args[0], column, ())
+        scales_features = name == "mul" and len(args) == 2 and _are_features(args[0])
+        if scales_features and not kwargs and _scales_rows(args[1], args[0]):
+            return self._defer(args[0], None, args[1:])
         return func(*args, **kwargs)
 
     def _fuse(self, func: Callable, args: tuple, kwargs: dict, rows: _Rows) -> Tensor | None:
@@ -96,6 +102,8 @@ class DeferredGathers(TorchFunctionMode):
                 return None
             self._use(rows)
             return self._defer(table, rows.column, (*rows.factors, factor))
+        if rows.column is None:
+            return self._project(func, args, rows) if not kwargs else None
         if func is weighted_sum and args[1] == 0 and _rows_of(args[0]):
             out, (index, weights, size) = None, args[2:]
         elif (found := summing_index(name, args, kwargs)) is not None and _rows_of(args[3]):
@@ -107,10 +115,22 @@ class DeferredGathers(TorchFunctionMode):
         total = aggregate(pattern, table, weights, *rows.factors)
         return total if out is None else out.add_(total) if name.endswith("_") else out + total
 
-    def _defer(self, table: Tensor, column: Tensor, factors: tuple[Tensor, ...]) -> Tensor:
+    def _project(self, func: Callable, args: tuple, rows: _Rows) -> Tensor | None:
+        if func.__name__ not in ("linear", "matmul", "mm") or _rows_of(args[0]) is None:
+            return None
+        weight, bias = (*args[1:], None)[:2]
+        if weight.dim() != 2 or weight.layout != torch.strided:
+            return None
+        self._use(rows)
+        narrow = func(rows.table, weight)
+        scaled = math.prod((factor.to(narrow.dtype) for factor in rows.factors), start=narrow)
+        return scaled if bias is None else scaled + bias.to(narrow.dtype)
+
+    def _defer(self, table: Tensor, column: Tensor | None, factors: tuple[Tensor, ...]) -> Tensor:
         rows = _Rows(table, column, factors, [], torch.is_grad_enabled())
         rows.versions = [part._version for part in rows.parts]
-        placeholder = table.new_full((), torch.nan).expand(len(column), *table.shape[1:])
+        count = len(table if column is None else column)
+        placeholder = table.new_full((), torch.nan).expand(count, *table.shape[1:])
         setattr(placeholder, _ATTRIBUTE, rows)
         self._unused.add(rows)
         return placeholder
@@ -133,6 +153,11 @@ def _rows_of(value: Any) -> _Rows | None:
 
 def _is_wide(table: Tensor) -> bool:
     return table.dtype in DTYPES and table.shape[-1] >= _LEAST_WIDTH
+
+
+def _are_features(table: Any) -> bool:
+    dense = isinstance(table, Tensor) and table.layout == torch.strided and table.dtype in DTYPES
+    return dense and table.dim() == 2 and table.shape[1] > _FEATURE_WIDTH
 
 
 def _wrapped(index: Tensor, size: int) -> Tensor:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from captum_graph._replay.fusion import Fusion, is_uniform, unfused
+from captum_graph._replay.product import aggregate, cell_values, multiply
 from captum_graph._replay.prune import prune
 from captum_graph._replay.tape import (
     Step,
@@ -23,19 +24,22 @@ from captum_graph._replay.tape import (
 )
 from captum_graph.masking.primitives import weighted_sum
 
+_SPARSE_COST = 4
+"""Of a multiplication in a sparse product, against one in a dense product."""
+
 
 def optimise(tape: Tape) -> Tape:
     rewrite: Callable[[Step], Any]
     for rewrite in (unfused, _simplify, _project_first, _Sharing()):
         tape = tape.rewritten(rewrite)
     tape, fusion = prune(tape), Fusion()
-    for rewrite in (fusion, _fold, fusion.of_the_rest):
+    for rewrite in (fusion, _project_last, _fold, fusion.of_the_rest, _SharingCells()):
         tape = tape.rewritten(rewrite)
     return _in_place(tape)
 
 
 def _fold(step: Step) -> Any:
-    """Compute once the gathers of constants that no sparse product took over."""
+    """Compute once the gathers and projections of constants that no sparse product took over."""
     return step if step.sources() else step.func(*step.args, **step.kwargs)
 
 
@@ -75,6 +79,34 @@ def _project(rows: Any, weight: Tensor) -> Any:
     if rows.kwargs or any(args[position] is None for position in linear):
         return None
     return Step(rows.func, tuple(args), {}, (rows.shape[0], weight.shape[1]), rows.dtype)
+
+
+def _project_last(step: Step) -> Step:
+    """Aggregate before a linear layer, where that leaves it far fewer rows, or narrower ones."""
+    table = step.args[1] if step.func is aggregate else None
+    if not isinstance(table, Step) or table.name not in ("linear", "matmul", "mm") or table.kwargs:
+        return step
+    rows, weight, bias = (*table.args, None)[:3]
+    plain = len(rows.shape) == 2 and isinstance(weight, Tensor) and weight.dim() == 2
+    if not plain or bias is not None or rows.dtype != step.dtype:
+        return step
+    entries, inputs, (size, outputs) = len(step.args[0].index), rows.shape[1], step.shape
+    projected = rows.shape[0] if _changes(table) else 0
+    sparse = _SPARSE_COST * entries
+    if sparse * inputs + size * inputs * outputs >= (sparse + projected * inputs) * outputs:
+        return step
+    total = Step(aggregate, (step.args[0], rows, *step.args[2:]), {}, (size, inputs), step.dtype)
+    return step.like(table.func, total, weight)
+
+
+def _changes(step: Step) -> bool:
+    """Whether the step leads back to the tape's input, which alone has no arguments."""
+    pending = [step]
+    while pending:
+        if not (step := pending.pop()).args:
+            return True
+        pending += step.sources()
+    return False
 
 
 def _simplify(step: Step) -> Step:
@@ -149,11 +181,24 @@ class _Sharing:
         return value
 
 
+class _SharingCells(_Sharing):
+    """Fills a sparse matrix once for all the layers that use it."""
+
+    def __call__(self, step: Step) -> Step:
+        if step.func is not aggregate:
+            return step
+        pattern, table, *values = step.args
+        cells = Step(cell_values, (pattern, tuple(table.shape[1:-1]), *values))
+        if not cells.sources():
+            return step.like(multiply, pattern, table, cell_values(*cells.args))
+        return step.like(multiply, pattern, table, super().__call__(cells))
+
+
 def _identity(value: Any) -> Hashable:
     return repr(value) if isinstance(value, (int, float, str, slice)) else id(value)
 
 
-_FRESH = frozenset("add aggregate batch_norm div index_select linear matmul mm mul sub".split())
+_FRESH = frozenset("add batch_norm div index_select linear matmul mm mul multiply sub".split())
 """Calls that make a new matrix, and whose backward pass does not read it."""
 
 

@@ -54,16 +54,27 @@ class Patterns:
 @wrap_torch_function(lambda *args: args[1:])  # One step on a replay tape.
 def aggregate(pattern: Pattern, table: Tensor, weights: Tensor, *factors: Any) -> Tensor:
     """``weighted_sum`` of gathered rows, times factors that are the same for all channels."""
-    values = weights.view(-1, *[1] * (table.dim() - 1)) if factors or pattern.heads > 1 else weights
+    return multiply(pattern, table, cell_values(pattern, table.shape[1:-1], weights, *factors))
+
+
+def cell_values(pattern: Pattern, heads: tuple[int, ...], weights: Tensor, *factors: Any) -> Tensor:
+    """The sparse matrix's entries, for rows of shape ``[*heads, channels]``."""
+    values = weights.view(-1, *[1] * (len(heads) + 1)) if factors or pattern.heads > 1 else weights
     for factor in factors:
         values = values * factor
     if pattern.heads > 1:
-        values = values.expand(-1, *table.shape[1:-1], 1)
-    matrix, values = pattern.matrix, values.flatten().to(table.dtype)
-    merged = values.new_zeros(len(matrix.column)).scatter_add(0, matrix.cell_of_entry, values)
+        values = values.expand(-1, *heads, 1)
+    matrix = pattern.matrix
+    return values.new_zeros(len(matrix.column)).scatter_add(
+        0, matrix.cell_of_entry, values.flatten()
+    )
+
+
+def multiply(pattern: Pattern, table: Tensor, cells: Tensor) -> Tensor:
+    cells = cells.to(table.dtype)
     if table.dim() == 2:
-        return _Product.apply(merged, table.contiguous(), matrix)
-    rows = _Product.apply(merged, table.reshape(-1, table.shape[-1]).contiguous(), matrix)
+        return _Product.apply(cells, table.contiguous(), pattern.matrix)
+    rows = _Product.apply(cells, table.reshape(-1, table.shape[-1]).contiguous(), pattern.matrix)
     return rows.view(-1, *table.shape[1:])
 
 

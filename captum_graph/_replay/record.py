@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -51,7 +52,7 @@ class Recorder(TorchFunctionMode):
         self._steps = {id(point): (self._input, point, point._version)}
         self._made: dict[int, Tensor] = {}
         self._constants: dict[int, tuple[Tensor, Tensor, int]] = {}
-        self._gathers: dict[int, tuple[Tensor, Tensor, tuple[int, ...]]] = {}
+        self._recipes: dict[int, tuple[Callable, tuple[Tensor, Tensor], tuple[int, ...]]] = {}
         self._overwritten: set[int] = set()
         self._faithful = True
 
@@ -100,14 +101,24 @@ class Recorder(TorchFunctionMode):
         for part in result if isinstance(result, (tuple, list)) else (result,):
             if isinstance(part, Tensor):
                 self._made[id(part)] = part
-                if gathers_rows(func.__name__, args):
-                    versions = (part._version, args[0]._version, args[-1]._version)
-                    self._gathers[id(part)] = (args[0], args[-1], versions)
+                if recipe := self._recipe(func.__name__, args, kwargs):
+                    versions = tuple(value._version for value in (part, *recipe[1]))
+                    self._recipes[id(part)] = (*recipe, versions)
                 if func.__name__ not in _SHAPE_ONLY:
                     for leaf in leaves((args, kwargs)):
                         if isinstance(leaf, Tensor) and id(leaf) not in self._steps:
                             self._check_constant(leaf)
         return result
+
+    def _recipe(self, name: str, args: tuple, kwargs: dict) -> tuple[Callable, Any] | None:
+        """How a constant was made, if a sparse product had better read what it was made from."""
+        if gathers_rows(name, args):
+            return Tensor.index_select, (args[0], args[-1])
+        if name == "linear" and not (self._frozen or kwargs) and (*args, None)[2] is None:
+            plain = all(each.dim() == 2 and each.layout == torch.strided for each in args[:2])
+            if plain and 2 * args[1].shape[1] <= len(args[1]):
+                return F.linear, args[:2]
+        return None
 
     def _run_write(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         """Record an in-place call as one that makes a new tensor."""
@@ -155,12 +166,13 @@ class Recorder(TorchFunctionMode):
             self._faithful &= value._version == version  # Else it was written through a view.
             return step
         self._check_constant(value)
-        if id(value) in self._gathers:
-            # Left as a step, so that a sparse product can read the nodes, not a copy per edge.
-            source, index, versions = self._gathers[id(value)]
-            if versions == (value._version, source._version, index._version):
-                args = (self._argument(source), 0, self._argument(index) % len(source))
-                return Step(Tensor.index_select, args, {}, tuple(value.shape), value.dtype)
+        if id(value) in self._recipes:
+            func, parts, versions = self._recipes[id(value)]
+            unchanged = versions == tuple(each._version for each in (value, *parts))
+            if unchanged and parts[0].dtype == value.dtype:
+                source, other = map(self._argument, parts)
+                args = (source, other) if func is F.linear else (source, 0, other % len(parts[0]))
+                return Step(func, args, {}, tuple(value.shape), value.dtype)
         if id(value) not in self._constants:
             self._constants[id(value)] = (value, value.detach(), value._version)
         return self._constants[id(value)][1]

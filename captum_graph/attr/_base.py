@@ -241,11 +241,12 @@ class PerturbationAttribution(GraphAttribution):
         request: Request,
         target: Any,
         wrt: WrtArgument,
+        level_from: int | None = None,
     ) -> Any:
         def explain(chunk: Chunk) -> Tensor:
             baseline = chunk.read(baselines, "baselines")
             scores = baseline.new_zeros(len(chunk.goals()), len(baseline))
-            for part, variables, goals in chunk.by_size():
+            for part, variables, goals in chunk.by_size(level_from):
                 scores[:, variables] = score(part, goals, baseline[variables]).to(scores)
             return scores
 

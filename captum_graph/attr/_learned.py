@@ -122,7 +122,12 @@ class LearnedAttribution(GraphAttribution):
             job = chunk.job
             if job.viewer is None:
                 self._check_model(job.profile.weights)
-                self.network.to(job.sample.device, _working_dtype(job))
+                wanted, weight = (
+                    (job.sample.device, _working_dtype(job)),
+                    next(self.network.parameters()),
+                )
+                if (weight.device, weight.dtype) != wanted:
+                    self.network.to(*wanted)
             view = self._viewer(job)(chunk)
             if Sizes.of(view, self.task) != self._sizes:
                 raise InputError(

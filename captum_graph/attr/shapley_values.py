@@ -66,8 +66,9 @@ class ShapleyValues(PerturbationAttribution):
         request = Request(
             inputs, index, links, additional_forward_args, internal_batch_size, show_progress
         )
-        estimate = partial(self._estimate, pairs=max(n_samples // 2, 1))
-        return self._attribute_by_size(baselines, estimate, request, target, wrt)
+        pairs = max(n_samples // 2, 1)
+        estimate = partial(self._estimate, pairs=pairs)
+        return self._attribute_by_size(baselines, estimate, request, target, wrt, pairs)
 
     def _estimate(self, chunk: Chunk, goals: list[Goal], baseline: Tensor, pairs: int) -> Tensor:
         owner, place = chunk.owner, chunk.variables.place
