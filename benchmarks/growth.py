@@ -23,7 +23,7 @@ def graphs(explain, times):
 
 def targets(explain, times):
     model, _, graph = models.node_classifier("Cora", "GCN")
-    return lambda: explain(model)(graph, index=torch.arange(0, 2700, 10).repeat(times))
+    return lambda: explain(model)(graph, index=torch.arange(2700).repeat(times))
 
 
 def edges(explain, times):
@@ -33,7 +33,7 @@ def edges(explain, times):
     return lambda: explain(models.graph_classifier("Mutagenicity", "GCN")[0])(graph)
 
 
-SIZES = {"400 graphs": graphs, "270 targets": targets, "20,000 edges in one graph": edges}
+SIZES = {"400 graphs": graphs, "2,700 targets": targets, "20,000 edges in one graph": edges}
 
 
 def measure(job):

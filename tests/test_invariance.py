@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch_geometric.data import Batch
 from torch_geometric.loader import DataLoader
 
-from captum_graph.attr import GNNExplainer, IntegratedGradients, Saliency
+from captum_graph.attr import GNNExplainer, IntegratedGradients, Saliency, ShapleyValues
 from captum_graph.errors import InputError, SlowPathWarning, UnsupportedModelError
 from zoo import LAYERS, METHODS, GraphNet, NodeNet, explainer, make_dataset, make_graph
 
@@ -184,3 +184,10 @@ def test_a_gpu_gives_the_same_scores(method):
     dataset = [graph.cuda() for graph in dataset]
     scores = explainer(method, model.cuda(), dataset)(dataset)
     assert_close(scores, expected, atol=1e-4, rtol=0, check_device=False)
+
+
+def test_shapley_values_of_graphs_with_more_edges_than_coalitions_share_passes():
+    method = ShapleyValues(GraphNet(), task="multiclass")
+    dataset = [make_graph(nodes, 2 * nodes, nodes) for nodes in (3, 9, 20, 45)]
+    alone = [method.attribute(graph, n_samples=24) for graph in dataset]
+    assert_close(method.attribute(dataset, n_samples=24), alone)

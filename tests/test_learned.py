@@ -70,6 +70,36 @@ def test_one_fit_finds_the_edges_behind_every_dimension(method):
             assert not own.any() or scores[own].min() > scores[~own].max()
 
 
+def correlation(first, second):
+    return torch.corrcoef(torch.stack([first, second]))[0, 1]
+
+
+def test_linear_tage_learns_a_faint_direction_under_a_loud_one():
+    bonds = Bonds()
+
+    def encoder(x, edge_index, batch):
+        counts = bonds(x, edge_index, batch)
+        return (counts + 10 * counts[:, 2:]).repeat(1, 4)
+
+    graphs = coloured(128)
+    explainer = attr.LinearTAGE(encoder, steps=200, width=32).fit(graphs)
+    scores = torch.cat(explainer.attribute(graphs, condition=[1, -1, *[0] * 10]))
+    truth = torch.cat([g.x[g.edge_index].prod(0) for g in graphs]) @ torch.tensor([1.0, -1, 0])
+    assert correlation(scores, truth) > 0.95
+
+
+def test_linear_tage_sees_what_each_of_many_neighbours_sends():
+    encoder, graph, nodes = gnn.SimpleConv("mean"), make_graph(150, 2500), range(20)
+
+    def model(x, edge_index):
+        return encoder(x, edge_index)
+
+    explainer = attr.LinearTAGE(model, level="node", steps=200, width=32).fit(graph)
+    scores = explainer.attribute(graph, 0, head=lambda z: z, index=nodes)
+    deleted = attr.Occlusion(model).attribute(graph, target=0, index=nodes)
+    assert correlation(scores.values(), deleted.values()) > 0.9
+
+
 def test_tage_ranks_opposing_edges_between_supporters_and_bystanders():
     graphs, condition = coloured(128), [1, -1, 0]
     default, signed = (

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from captum_graph import nn as neutral
 from captum_graph.errors import InputError
+from captum_graph.masking.primitives import unfollowed
 
 
 class _GCNConv(GraphConv):
@@ -75,8 +76,7 @@ class _Structure(neutral.Structure):
     def batched(self) -> Any:
         """The graph, with the sizes that DGL's readouts and ``dgl.unbatch`` need."""
         graph = self.graph
-        # Masks would weigh a count over followed edges, and a new tensor is not followed.
-        sources = torch.tensor(self.edge_index[0].tolist(), dtype=torch.long, device=graph.device)
+        sources = unfollowed(self.edge_index[0])  # Edges count here whatever their masks.
         for assign, owner in (
             (graph.set_batch_num_nodes, self.batch),
             (graph.set_batch_num_edges, self.batch[sources]),

@@ -32,6 +32,11 @@ def quiet_sparse() -> Iterator[None]:
         yield
 
 
+def unfollowed(index: Tensor) -> Tensor:
+    """A copy of an index that no mask weights, since masks do not follow real numbers."""
+    return index.double().to(index.dtype)
+
+
 def at_most_one(weights: Tensor) -> Tensor:
     """Clamp from above, keeping at 1 the slope from below: the side where deletion lies."""
     return torch.where(weights > 1, 1.0, weights)
