@@ -79,7 +79,7 @@ def test_linear_tage_learns_a_faint_direction_under_a_loud_one():
 
     def encoder(x, edge_index, batch):
         counts = bonds(x, edge_index, batch)
-        return (counts + 10 * counts[:, 2:]).repeat(1, 4)
+        return (counts + 40 * counts[:, 2:]).repeat(1, 4)
 
     graphs = coloured(128)
     explainer = attr.LinearTAGE(encoder, steps=200, width=32).fit(graphs)

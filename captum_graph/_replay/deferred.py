@@ -118,7 +118,7 @@ class DeferredGathers(TorchFunctionMode):
     def _project(self, func: Callable, args: tuple, rows: _Rows) -> Tensor | None:
         if func.__name__ not in ("linear", "matmul", "mm") or _rows_of(args[0]) is None:
             return None
-        weight, bias = (*args[1:], None)[:2]
+        weight, bias = args[1], (*args, None)[2]
         if weight.dim() != 2 or weight.layout != torch.strided:
             return None
         self._use(rows)

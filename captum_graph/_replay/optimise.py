@@ -86,7 +86,7 @@ def _project_last(step: Step) -> Step:
     table = step.args[1] if step.func is aggregate else None
     if not isinstance(table, Step) or table.name not in ("linear", "matmul", "mm") or table.kwargs:
         return step
-    rows, weight, bias = (*table.args, None)[:3]
+    (rows, weight), bias = table.args[:2], (*table.args, None)[2]
     plain = len(rows.shape) == 2 and isinstance(weight, Tensor) and weight.dim() == 2
     if not plain or bias is not None or rows.dtype != step.dtype:
         return step
