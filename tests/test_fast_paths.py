@@ -145,13 +145,13 @@ def test_wide_features_are_projected_before_they_are_scaled(method, then):
 @pytest.mark.parametrize("fuse", [False, True])
 def test_linear_layers_move_behind_aggregations_where_that_is_cheaper(fuse, monkeypatch):
     model = gnn.GCN(D, 64, 2, 32).eval()
-    graph, moved, original = make_graph(30, 240), [], optimise._project_last
+    graph, moved, original = make_graph(30, 240), [], optimise.project_last
 
     def counting(step):
         moved.append((new := original(step)) is not step)
         return new
 
-    monkeypatch.setattr(optimise, "_project_last", counting)
+    monkeypatch.setattr(optimise, "project_last", counting)
     method = IntegratedGradients(model)
 
     def scores():
