@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
 from torch.testing import assert_close
+from torch_geometric.data import Data
 
 from captum_graph._engine.noise import Noise
 from captum_graph.attr import GNNExplainer
@@ -43,6 +44,17 @@ def test_equals_the_algorithm_box(noise, entropy):
         model, task="multiclass", steps=30, lr=0.05, size=0.01, entropy=entropy, noise=noise, seed=3
     )
     assert_close(method.attribute(graph), logits.sigmoid())
+
+
+def test_the_default_size_penalty_spares_the_slight_edges_of_a_dense_neighbourhood():
+    def model(x, edge_index):
+        return gnn.SimpleConv("mean")(x, edge_index)[:, :1]
+
+    sent = torch.tensor([0.0, 1.0, -1.0]).repeat(300)
+    star = torch.stack([torch.arange(1, 900), torch.zeros(899, dtype=torch.long)])
+    graph = Data(x=sent[:, None], edge_index=star)
+    scores = GNNExplainer(model, task="binary").attribute(graph, target=1, index=0)
+    assert scores[sent[1:] > 0].min() > 0.8 > 0.5 > scores[sent[1:] < 0].max()
 
 
 def test_noise_is_uniform_and_independent():

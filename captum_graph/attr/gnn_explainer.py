@@ -18,6 +18,7 @@ from captum_graph.attr._masks import prediction_loss
 _ROUNDING = 1e-14
 _TRIALS = 3
 _HIGHEST_START = 3.0
+_SIZE, _FULL_SIZE_UP_TO = 0.05, 100
 
 
 class GNNExplainer(PlainAttribution):
@@ -30,7 +31,8 @@ class GNNExplainer(PlainAttribution):
     Args:
         steps: Adam steps on the mask's logits.
         lr: Their learning rate.
-        size: The penalty on the sum of an edge or node mask.
+        size: The penalty on the sum of an edge or node mask. The default is 0.05, times
+            ``(100 / n) ** 2`` for a mask of n > 100 values, where each one matters less.
         feature_size: The penalty on the mean of a feature mask.
         entropy: The penalty on the mask's mean entropy.
         noise: The scale of the logistic noise on the logits. It pushes the mask towards subgraphs
@@ -50,7 +52,7 @@ class GNNExplainer(PlainAttribution):
         task: TaskName | None = None,
         steps: int = 100,
         lr: float = 0.02,
-        size: float = 0.05,
+        size: float | None = None,
         feature_size: float = 1.0,
         entropy: float = 0.0,
         noise: float = 1.0,
@@ -76,7 +78,9 @@ class GNNExplainer(PlainAttribution):
         loss_of = prediction_loss(chunk, goal)
         noise = Noise(self.seed, chunk.variables.place, inputs.dtype)
         share = chunk.variables.share_of_kind
-        size = torch.where(chunk.variables.is_feature, self.feature_size * share, self.size)
+        default = _SIZE * (_FULL_SIZE_UP_TO * share).clamp(max=1).square()
+        size = default if self.size is None else torch.full_like(share, self.size)
+        size = torch.where(chunk.variables.is_feature, self.feature_size * share, size)
         logits, influence = self._start(chunk, goal, model, noise), torch.zeros_like(inputs)
         optimiser = torch.optim.Adam([logits], lr=self.lr)
         for draw in noise.logistic(self.steps):
