@@ -28,8 +28,11 @@ class Sizing:
     @property
     def budget(self) -> int:
         """The nodes and edges in one pass."""
-        # Of a neighbourhood, most rows are only there as context, and replays leave them out.
-        rows = _CPU_CHUNK_ELEMENTS * (4 if self.crops else 1) // self.profile.width
+        rows = _CPU_CHUNK_ELEMENTS // self.profile.width
+        if self.crops:
+            # Most rows are only context, which replays leave out. On a wide model, a few targets
+            # would not repay a step's fixed cost.
+            rows = max(4 * rows, min(8 * rows, 2**16))
         if self.internal_batch_size is not None:
             rows = _UNLIMITED
         elif self.device.type == "cuda":
