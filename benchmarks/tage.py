@@ -195,7 +195,7 @@ def draw(rows, folder):
 
 def draw_molecules(folder):
     """For each task, the first held-out positive of a middling size that its head is sure of."""
-    explainer, shown = task_agnostic("GCN", "TAGE"), []
+    explainer, shown = task_agnostic("GCN", "LinearTAGE"), []
     heads = [case("GCN", name).model.head for name in MOLECULES]
     for name, head in zip(MOLECULES, heads):
         graphs = [g for g in case("GCN", name).paper["inputs"] if 16 <= g.num_nodes <= 28]

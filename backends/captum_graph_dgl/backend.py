@@ -18,7 +18,7 @@ from captum_graph.graph import SIDES, EdgeType, Field, Graph, Schema, Side
 from captum_graph.masking import EdgeMasks
 from captum_graph_dgl import layers
 from captum_graph_dgl.interception import intercepted
-from captum_graph_dgl.structure import ends_of
+from captum_graph_dgl.structure import FollowedIndex, ends_of
 
 _GRAPH_NAMES = ("g", "graph", "bg", "graphs", "batched_graph")
 
@@ -69,7 +69,7 @@ class DGLBackend(Backend):
         return Graph(
             schema,
             tuple(map(native.num_nodes, schema.node_types)),
-            tuple([torch.stack(ends_of(native._graph, t)).long() for t in relations]),
+            tuple([_edge_index(native._graph, t) for t in relations]),
             fields,
             [(native, position) for position in range(graphs)],
             batch,
@@ -143,6 +143,13 @@ class DGLBackend(Backend):
 
     def masking(self, masks: EdgeMasks, modules: Sequence[nn.Module]) -> AbstractContextManager:
         return intercepted(masks)
+
+
+def _edge_index(index: Any, relation: int) -> Tensor:
+    """A model may read its own graph during a pass, and masks must follow those edges too."""
+    followed = isinstance(index, FollowedIndex)
+    ends = index.edges(relation, "eid")[:2] if followed else ends_of(index, relation)
+    return torch.stack(ends).long()
 
 
 def _frame(native: Any, side: Side, key: Any) -> Any:
