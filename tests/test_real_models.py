@@ -10,6 +10,7 @@ from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.transforms import RandomLinkSplit
 from torch_geometric.utils import add_self_loops, scatter
 
+from captum_graph import attr
 from captum_graph.attr import DeepLift, GNNExplainer, IntegratedGradients, Saliency
 from helpers import FEATURES as D
 from helpers import assert_masks_delete, dense
@@ -148,3 +149,17 @@ def test_autocast(method):
     with torch.autocast("cpu", torch.bfloat16):
         scores = torch.cat(explainer(method, model)(dataset, target=0))
     assert torch.corrcoef(torch.stack([scores.float(), expected]))[0, 1] > 0.9
+
+
+@pytest.mark.parametrize("level", ["graph", "node"])
+@pytest.mark.parametrize("method", METHODS)
+def test_a_model_in_bfloat16(method, level):
+    torch.set_default_dtype(torch.float32)
+    model, graph = (GraphNet if level == "graph" else NodeNet)(), make_graph(12, 20)
+    where = {"target": 0} | ({"index": 1} if level == "node" else {})
+    expected = explainer(method, model, graph, level)(graph, **where)
+    graph.x = graph.x.bfloat16()
+    scores = explainer(method, model.bfloat16(), graph, level)(graph, **where)
+    assert scores.shape == expected.shape
+    if method != "SubgraphX" and not hasattr(getattr(attr, method), "fit"):  # These amplify noise.
+        assert_close(scores.float(), expected, atol=0.2 * float(expected.abs().max()), rtol=0)

@@ -129,7 +129,7 @@ class PGExplainer(LearnedAttribution):
                     target = torch.where(draws[1] < 0.75, predicted, target)
                     weight = torch.where(target == predicted, 1.0, _OTHER_CLASSES)
                 logits = _logits(network, view, target[None])[0]
-                outputs = chunk.model(calls=course.visits)(concrete(logits, 1.0))
+                outputs = chunk.model(calls=course.visits)(concrete(logits, 1.0).to(chunk.inputs))
                 # At full weight from the start, it would empty the mask before anything is learned.
                 per_edge = size * min(1, 2 * progress) + min(entropy, 0) * prior
                 penalty = per_edge * logits.sigmoid() + entropy * mask_entropy(logits)

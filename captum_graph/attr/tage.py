@@ -108,9 +108,8 @@ class TAGE(TaskAgnosticAttribution):
 
     def _train(self, network: Any, course: Course, viewer: Viewer) -> None:
         def masked(view: View, mask: Tensor) -> Tensor:
-            return viewer.like_context(
-                view, view.chunk.model(calls=_CONDITIONS * course.visits)(mask)
-            )
+            model = view.chunk.model(calls=_CONDITIONS * course.visits)
+            return viewer.like_context(view, model(mask.to(view.chunk.inputs)))
 
         def linear_loss(batch: list[View], progress: float) -> Tensor:
             """Keep what moves the embedding along the condition, and stay near the prior."""
