@@ -153,20 +153,21 @@ class Viewer:
                 with tapping(self.job.runner, self.taps, graph) as tapped:
                     job.runner.on_copy(graph, any_link(job, graph))
                 tables.append(stack_types(graph, [(t.node_type, tapped[t]) for t in self.taps]))
-            # What a node sends in the first layer is lost among its neighbours in any embedding.
-            features = [
-                (
-                    field.type,
-                    values.reshape(len(values), values.shape[1:].numel()).to(tables[0].dtype),
-                )
-                for t in range(len(graph.node_counts) * self.reads_features)
-                for field in feature_fields(job, "node", t)
-                if (values := graph.fields[field]).is_floating_point()
-                and 0 < values.shape[1:].numel() <= _MOST_FEATURES
-            ]
-            tables += [stack_types(graph, features)] if features else []
+            if self.reads_features and (features := self._features(graph)):
+                tables.append(stack_types(graph, features).to(tables[0].dtype))
             self._whole = (graph, join(tables, dim=1), tables[0].shape[1])
         return self._whole[1:]
+
+    def _features(self, graph: Graph) -> list[tuple[int, Tensor]]:
+        """What a node sends in the first layer is lost among its neighbours in any embedding."""
+        found = []
+        for node_type in range(len(graph.node_counts)):
+            for field in feature_fields(self.job, "node", node_type):
+                values = graph.fields[field]
+                width = values.shape[1:].numel()
+                if values.is_floating_point() and 0 < width <= _MOST_FEATURES:
+                    found.append((node_type, values.reshape(len(values), width)))
+        return found
 
     def like_context(self, view: View, values: Tensor) -> Tensor:
         """Pad ``[..., output columns]`` to the layout of the view's context."""

@@ -122,12 +122,10 @@ class LearnedAttribution(GraphAttribution):
             job = chunk.job
             if job.viewer is None:
                 self._check_model(job.profile.weights)
-                wanted, weight = (
-                    (job.sample.device, _working_dtype(job)),
-                    next(self.network.parameters()),
-                )
-                if (weight.device, weight.dtype) != wanted:
-                    self.network.to(*wanted)
+                device, dtype = job.sample.device, _working_dtype(job)
+                weight = next(self.network.parameters())
+                if (weight.device, weight.dtype) != (device, dtype):
+                    self.network.to(device, dtype)
             view = self._viewer(job)(chunk)
             if Sizes.of(view, self.task) != self._sizes:
                 raise InputError(
