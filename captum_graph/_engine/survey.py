@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.neighbourhoods import Context, Reach
 from captum_graph._engine.runner import Fusing, RowPerNodeError, Runner, private_copy
+from captum_graph._replay.deferred import FEATURE_WIDTH
 from captum_graph._replay.tape import leaves
 from captum_graph.errors import UnsupportedModelError
 from captum_graph.graph import Field, Schema
@@ -103,7 +104,7 @@ def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
     features = [graph.fields[f][0].numel() for f in read if len(graph.fields[f])]
     widths = watcher.widths | set(features)
     # Wide input features are projected once, so they count for little.
-    width = max([*(w // 16 if w > 256 and w in features else w for w in widths), 16])
+    width = max([*(w // 16 if w > FEATURE_WIDTH and w in features else w for w in widths), 16])
     fusing = runner.fusing = Fusing(width)
     profile = Profile(
         schema=_least_schema(runner, sample, rows),

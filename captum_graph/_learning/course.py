@@ -84,9 +84,13 @@ class Course:
         """How often each batch will be trained on."""
 
     @property
+    def views(self) -> list[View]:
+        return [view for batch in self.batches for view in batch]
+
+    @property
     def sample(self) -> list[View]:
         """Enough views to take statistics from."""
-        examples = sum(view.chunk.size for batch in self.batches for view in batch)
+        examples = sum(view.chunk.size for view in self.views)
         step = max(1, min(len(self.batches) // 16, examples // 64))
         return [view for batch in self.batches[::step] for view in batch]
 

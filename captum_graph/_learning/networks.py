@@ -110,7 +110,7 @@ class EdgeNetwork(nn.Module):
             join([view.nodes[rows] for view, rows in reached]),
             join([view.node_types[rows] for view, rows in reached]),
         )
-        views = [view for batch in course.batches for view in batch]
+        views = course.views
         types = [torch.full_like(v.chunk.examples.unit_counts, v.context_types[0]) for v in views]
         self.contexts.calibrate(join([view.context for view in views]), join(types))
 

@@ -21,7 +21,7 @@ from captum_graph._replay.tape import gathers_rows, leaves, map_leaves, summing_
 from captum_graph.masking.primitives import METADATA, is_finite, weighted_sum
 
 _LEAST_WIDTH = 8
-_FEATURE_WIDTH = 256
+FEATURE_WIDTH = 256
 """Wider tables are taken for input features."""
 
 _SHAPE_ONLY = frozenset(["new_empty", "new_full", "new_ones", "new_zeros", "_version"])
@@ -157,7 +157,7 @@ def _is_wide(table: Tensor) -> bool:
 
 def _are_features(table: Any) -> bool:
     dense = isinstance(table, Tensor) and table.layout == torch.strided and table.dtype in DTYPES
-    return dense and table.dim() == 2 and table.shape[1] > _FEATURE_WIDTH
+    return dense and table.dim() == 2 and table.shape[1] > FEATURE_WIDTH
 
 
 def _wrapped(index: Tensor, size: int) -> Tensor:

@@ -16,13 +16,18 @@ _SPARSE_COST = 4
 """Of a multiplication in a sparse product, against one in a dense product."""
 
 
+def _is_linear(step: Step) -> bool:
+    """Whether the step multiplies a matrix by a constant one, and perhaps adds a bias."""
+    if step.name not in ("linear", "matmul", "mm") or step.kwargs or len(step.shape) != 2:
+        return False
+    return isinstance(step.args[1], Tensor) and step.args[1].dim() == 2
+
+
 def project_first(step: Step) -> Step:
     """Apply a narrowing linear layer to the constant features, before they are aggregated."""
-    if step.name not in ("linear", "matmul", "mm") or step.kwargs or len(step.shape) != 2:
+    if not _is_linear(step) or step.args[1].dtype != step.dtype:
         return step
-    rows, weight, bias = (*step.args, None)[:3]
-    if not isinstance(weight, Tensor) or weight.dim() != 2 or weight.dtype != step.dtype:
-        return step
+    (rows, weight), bias = step.args[:2], (*step.args, None)[2]
     weight = weight.T if step.name == "linear" else weight
     projected = _project(rows, weight) if weight.shape[1] < weight.shape[0] else None
     if projected is None:
@@ -57,11 +62,10 @@ def _project(rows: Any, weight: Tensor) -> Any:
 def project_last(step: Step) -> Step:
     """Aggregate before a linear layer, where that leaves it far fewer rows, or narrower ones."""
     table = step.args[1] if step.func is aggregate else None
-    if not isinstance(table, Step) or table.name not in ("linear", "matmul", "mm") or table.kwargs:
+    if not isinstance(table, Step) or not _is_linear(table):
         return step
     (rows, weight), bias = table.args[:2], (*table.args, None)[2]
-    plain = len(rows.shape) == 2 and isinstance(weight, Tensor) and weight.dim() == 2
-    if not plain or bias is not None or rows.dtype != step.dtype:
+    if bias is not None or rows.dtype != step.dtype:
         return step
     entries, inputs, (size, outputs) = len(step.args[0].index), rows.shape[1], step.shape
     projected = rows.shape[0] if _changes(table) else 0
