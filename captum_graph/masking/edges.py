@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ _IN_PLACE = {f"{name}_": rule for name, rule in _RULES.items()} | {
     "__setitem__": reductions.index_put
 }
 _SUMS = ("scatter_add_", "index_add_")
+_REWRITTEN = {*_RULES, *_IN_PLACE, *sparse.CONSTRUCTORS, "unique", "_set_grad_enabled"}
 _OF_EDGES = [kind for kind in Kind if kind is not Kind.ZEROS]
 _COUNT_ARITHMETIC = normalisers.CARRIERS | set(
     """__rdiv__ clamp clamp_min clip div log log1p pow reciprocal rsqrt true_divide""".split()
@@ -80,43 +82,51 @@ class EdgeMasks(MaskState, TorchFunctionMode):
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, func.__name__
         if func in METADATA:
-            return func(*args, **kwargs)
-        if name == "_set_grad_enabled":
-            # A frozen encoder's no_grad() would cut the mask off from the output.
-            return func(args[0] or torch.is_grad_enabled())
-        for value in args[:2]:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs, name = kwargs or {}, func.__name__
+        for value in args[:2] if self.holds_stand_ins else ():
             note = self.noted(value) if id(value) in self._notes else None
             if note is not None and note.kind is Kind.SPARSE:
                 return sparse.apply(self, func, args, kwargs)
             if note is not None and note.kind is Kind.COUNT:
                 return self._use_count(func, args, kwargs)
-        result = self._rewrite(func, args, kwargs)
-        if result is NotImplemented:
-            result = func(*args, **kwargs)
-            self._observe(func, args, kwargs, result)
+        if name in _REWRITTEN:
+            result = self._rewrite(func, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        result = func(*args, **kwargs)
+        if self.scales is not None:
+            self._note_gathered(name, args, result)
+        for observe in _OBSERVERS.get(name, ()):
+            observe(self, func, args, kwargs, result)
         return result
 
     def _rewrite(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         name = func.__name__
         if name in _RULES and "out" not in kwargs:
             return _RULES[name](self, *args, **kwargs)
+        if name in _SUMS and self.noted(args[0], Kind.ZEROS):
+            return self._written(args[0], _IN_PLACE[name](self, *args, **kwargs, overwrite=True))
         if name in _IN_PLACE and self._concerns_edges((*args, *kwargs.values())):
             # The rule's result may be saved for the backward pass, and so may its input.
-            unread = name in _SUMS and self.noted(args[0], Kind.ZEROS)
-            before = args[0] if unread else self._stand_by(args[0])
-            result = _IN_PLACE[name](self, before, *args[1:], **kwargs)
-            if result is NotImplemented:
-                return result
-            note = self.noted(result)
-            args[0].copy_(result)
-            return self.note(args[0], note.kind, note.companion) if note else args[0]
+            before = self._stand_by(args[0])
+            return self._written(args[0], _IN_PLACE[name](self, before, *args[1:], **kwargs))
         if name in sparse.CONSTRUCTORS:
             return sparse.construct(self, func, args, kwargs)
         if name == "unique" and args[0] in self.provenance:
             return self._unique(args[0], kwargs)
+        if name == "_set_grad_enabled":
+            # A frozen encoder's no_grad() would cut the mask off from the output.
+            return func(args[0] or torch.is_grad_enabled())
         return NotImplemented
+
+    def _written(self, target: Tensor, result: Any) -> Any:
+        if result is NotImplemented or result is target:
+            return result
+        note = self.noted(result)
+        target.copy_(result)
+        return self.note(target, note.kind, note.companion) if note else target
 
     def _concerns_edges(self, values: Sequence[Any]) -> bool:
         return any(
@@ -132,9 +142,8 @@ class EdgeMasks(MaskState, TorchFunctionMode):
         copy = tensor.clone() if tensor.is_floating_point() else tensor
         return self.note(copy, note.kind, note.companion) if note else copy
 
-    def _observe(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
-        name = func.__name__
-        if self.scales is not None and isinstance(result, Tensor) and result.is_floating_point():
+    def _note_gathered(self, name: str, args: tuple, result: Any) -> None:
+        if isinstance(result, Tensor) and result.is_floating_point():
             gathers = name in LOOKUPS and args[-1] in self.provenance
             if gathers or (
                 not name.startswith("new_")
@@ -142,20 +151,22 @@ class EdgeMasks(MaskState, TorchFunctionMode):
                 and any(id(value) in self.gathered for value in args)
             ):
                 self.gathered[id(result)] = result
-        if name in ("new_zeros", "zeros", "zeros_like") and result.is_floating_point():
+
+    def _note_zeros(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
+        if result.is_floating_point():
             self.note(result, Kind.ZEROS)
-        if name in FOLLOWED:
-            self.provenance.follow(func, args, kwargs, result)
-        if name in normalisers.CARRIERS:
-            normalisers.carry(self, func, args, kwargs, result)
-        if name in ("detach", "diff", "long", "repeat_interleave", "view") and args:
-            sparse.follow_pointers(self, name, args, result)
-        if name in ("gt", "ne") and len(args) == 2 and _are_neighbours(*args):
+
+    def _follow(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
+        self.provenance.follow(func, args, kwargs, result)
+
+    def _note_run_starts(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
+        if len(args) == 2 and _are_neighbours(*args):
             self.note(result, Kind.RUN_STARTS)
-        elif name == "__getitem__" and args[0] in self.provenance:
-            selector = args[1][-1] if isinstance(args[1], tuple) and args[1] else args[1]
-            if self.noted(selector, Kind.RUN_STARTS):
-                self._merge_runs(args[0], selector, result)
+
+    def _follow_runs(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
+        selector = args[1][-1] if isinstance(args[1], tuple) and args[1] else args[1]
+        if self.noted(selector, Kind.RUN_STARTS) and args[0] in self.provenance:
+            self._merge_runs(args[0], selector, result)
 
     def _merge_runs(self, index: Tensor, starts: Tensor, result: Tensor) -> None:
         """``index[..., starts]`` keeps one of each run of duplicates, which stands for them all."""
@@ -197,6 +208,21 @@ class EdgeMasks(MaskState, TorchFunctionMode):
         if name not in normalisers.FLOAT_CASTS:
             twin = self.__torch_function__(func, (), (*soft, *args[operands:]), kwargs)
         return self.note(result, Kind.COUNT, lambda: twin)
+
+
+_OBSERVED: dict[Callable[..., None], Collection[str]] = {
+    EdgeMasks._note_zeros: ("new_zeros", "zeros", "zeros_like"),
+    EdgeMasks._follow: FOLLOWED,
+    normalisers.carry: normalisers.CARRIERS,
+    sparse.follow_pointers: ("detach", "diff", "long", "repeat_interleave", "view"),
+    EdgeMasks._note_run_starts: ("gt", "ne"),
+    EdgeMasks._follow_runs: ("__getitem__",),
+}
+_OBSERVERS = {
+    name: [observe for observe, names in _OBSERVED.items() if name in names]
+    for name in chain(*_OBSERVED.values())
+}
+"""What is told the result of each operation that no rule has replaced."""
 
 
 def _are_neighbours(later: Any, earlier: Any) -> bool:

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from captum_graph.masking.primitives import once
 from captum_graph.masking.provenance import MOVES
 from captum_graph.masking.state import Kind, MaskState
 
@@ -46,6 +46,9 @@ def reciprocal_rule(operation: Callable[..., Tensor], position: int = 0) -> Call
 def power(state: MaskState, input: Any, exponent: Any) -> Any:
     if isinstance(exponent, Tensor) or exponent >= 0:
         return NotImplemented
+    note = state.noted(input, Kind.TOTAL)
+    if note is None or note.companion() is None:
+        return NotImplemented
     return reciprocal_rule(torch.pow)(state, input, exponent)
 
 
@@ -76,12 +79,13 @@ def exponential(state: MaskState, input: Tensor) -> Any:
 def carry(state: MaskState, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
     """Pass a total's or a maximum's note on to a tensor that is still that, rearranged."""
     name = func.__name__
-    if not args or not isinstance(result, Tensor) or not result.is_floating_point():
+    note = state.noted(args[0], Kind.TOTAL, Kind.PEAK) if args else None
+    if note is None and name != "detach":
         return
-    note = state.noted(args[0], Kind.TOTAL, Kind.PEAK)
+    if not isinstance(result, Tensor) or not result.is_floating_point():
+        return
     if note is None:
-        if name == "detach":
-            state.note(result, Kind.DETACHED)
+        state.note(result, Kind.DETACHED)
         return
     other = args[1] if len(args) > 1 else None
     if name == "sub" or (name == "add" and not (isinstance(other, float) and other < _EPSILON)):
@@ -90,7 +94,7 @@ def carry(state: MaskState, func: Callable, args: tuple, kwargs: dict, result: A
     if name == "mul" and factor is None:
         return
 
-    @cache
+    @once
     def companion() -> Tensor | None:
         present = note.companion()
         if name == "mul" and factor is not None and factor.companion() is not None:

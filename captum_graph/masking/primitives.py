@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
+
+Value = TypeVar("Value")
 
 METADATA = frozenset(
     [getattr(Tensor, name) for name in "__len__ dim is_floating_point numel size".split()]
@@ -21,7 +25,21 @@ def along(values: Tensor, dim: int, ndim: int) -> Tensor:
     """View a vector so that it broadcasts along ``dim`` of an ``ndim``-dimensional tensor."""
     if ndim == 1:
         return values
+    if ndim == 2:
+        return values.unsqueeze(1 - dim)
     return values.view([values.shape[0] if axis == dim else 1 for axis in range(ndim)])
+
+
+def once(make: Callable[[], Value]) -> Callable[[], Value]:
+    """As ``functools.cache``, which takes longer to set up than a rule takes to run."""
+    made: list[Value] = []
+
+    def get() -> Value:
+        if not made:
+            made.append(make())
+        return made[0]
+
+    return get
 
 
 @contextmanager
@@ -53,4 +71,6 @@ def weighted_sum(source: Tensor, dim: int, index: Tensor, weights: Tensor, size:
 
 @wrap_torch_function(lambda values: (values,))  # Deferred rows answer without being gathered.
 def is_finite(values: Tensor) -> bool:
-    return bool(values.sum().isfinite())
+    """Whether all the values are. A sum tells quickly, unless it overflows."""
+    values = values.detach()
+    return math.isfinite(values.sum()) or bool(values.isfinite().all())

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from captum_graph.masking.primitives import along
 
 MOVES = frozenset(
     """__getitem__ __get__ broadcast_to chunk expand expand_as flatten flip flipud fliplr
@@ -31,50 +34,69 @@ _ANY_LAYOUT: dict[str, Callable] = {"view": Tensor.reshape, "view_as": Tensor.re
 
 
 class Provenance:
-    """Maps tensors to same-shaped tensors of ids. Id 0 marks an entry that the model made."""
+    """Gives each entry of a followed tensor an id. Id 0 marks an entry that the model made.
+
+    Most followed tensors have an edge per position along one axis. They share one vector of ids,
+    so that taking a row, or spreading it over channels, costs nothing.
+    """
 
     def __init__(self) -> None:
         # Holding the tensor keeps its id() from being reused.
-        self._entries: dict[int, tuple[Tensor, Tensor]] = {}
+        self.entries: dict[int, Entry] = {}
 
     def __contains__(self, value: Any) -> bool:
-        return id(value) in self._entries
+        return id(value) in self.entries
 
     def track(self, tensor: Tensor, ids: Tensor) -> Tensor:
-        self._entries[id(tensor)] = (
-            tensor,
-            ids if ids.shape == tensor.shape else ids.expand(tensor.shape),
-        )
+        """Follow a tensor, by ids that broadcast to its shape."""
+        shape = tensor.shape
+        if ids.dim() == 1 and ids.shape == shape[-1:]:
+            self.entries[id(tensor)] = Entry(tensor, ids, len(shape) - 1)
+        else:
+            self.entries[id(tensor)] = Entry(tensor, ids.expand(shape), None)
         return tensor
 
     def ids(self, tensor: Tensor) -> Tensor:
-        """The ids of any tensor: zeros where it is not followed."""
-        entry = self._entries.get(id(tensor))
-        return torch.zeros_like(tensor, dtype=torch.long) if entry is None else entry[1]
+        """The ids of any tensor, in its shape: zeros where it is not followed."""
+        entry = self.entries.get(id(tensor))
+        if entry is None:
+            return torch.zeros_like(tensor, dtype=torch.long)
+        if entry.axis is None or tensor.dim() == 1:
+            return entry.ids
+        return along(entry.ids, entry.axis, tensor.dim()).expand(tensor.shape)
+
+    def line(self, tensor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        """The first line of a followed tensor's entries along ``dim``, and their ids."""
+        entry = self.entries[id(tensor)]
+        if entry.axis == dim and entry.vector is not None:
+            return entry.vector, entry.ids
+        if tensor.dim() == 1:
+            return tensor, entry.ids
+        first = tuple(slice(None) if axis == dim else 0 for axis in range(tensor.dim()))
+        return tensor[first], entry.ids if entry.axis == dim else self.ids(tensor)[first]
 
     def follow(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
         """Give ids to the result of a call, if it is made of followed entries."""
         name = func.__name__
         first: Any = args[0] if args else kwargs.get("tensors")
-        if name in JOINS:
+        followed = id(first) in self.entries
+        if followed and name in MOVES:
+            self._follow_move(func, args, kwargs, result)
+        elif name in JOINS:
             if any(part in self for part in first):
-                ids = func([self.ids(part) for part in first], *args[1:], **kwargs)
-                if name in ("stack", "vstack") and first[0].dim() == 1:
-                    ids = self._shared(first) if ids.shape[-1] == len(first[0]) else ids
-                self.track(result, ids)
+                self._follow_join(func, first, args[1:], kwargs, result)
         elif name in ("__setitem__", "copy_"):
             self._follow_write(first, args[1] if name == "__setitem__" else ..., args[-1])
-        elif first in self and name in MOVES:
-            self._follow_move(func, args, kwargs, result)
-        elif first in self and name == "sort":
+        elif followed and name == "sort":
             dim = kwargs.get("dim", args[1] if len(args) > 1 else -1)
             self.track(result[0], self.ids(first).gather(dim, result[1]))
         elif not isinstance(result, Tensor) or result.is_floating_point():
             return
         elif name in LOOKUPS:
             self._follow_lookup(name, args, kwargs, result)
-        elif name in CASTS and first in self:
-            self.track(result, self.ids(first).to(result.device))
+        elif name in CASTS and followed:
+            entry = self.entries[id(first)]
+            self.entries[id(result)] = Entry(result, entry.ids.to(result.device), entry.axis)
         elif name in ARITHMETIC and any(value in self for value in args):
             self.track(result, self._shared(args))
 
@@ -82,17 +104,42 @@ class Provenance:
         """One id per position, for tensors that describe the same entries."""
         ids, *others = (self.ids(value) for value in values if value in self)
         for other in others:
-            ids = torch.maximum(ids, other)
+            ids = ids if other is ids else torch.maximum(ids, other)
         return ids
+
+    def _follow_join(
+        self, func: Callable, parts: Any, args: tuple, kwargs: dict, result: Tensor
+    ) -> None:
+        name, last = func.__name__, result.dim() - 1
+        entries = [self.entries.get(id(part)) for part in parts]
+        as_rows = kwargs.get("dim", args[0] if args else 0) in (0, -2)
+        if name in ("stack", "vstack") and as_rows and parts[0].dim() == 1:
+            self.track(result, self._shared(parts))
+        elif all(
+            part.shape[:-1] == result.shape[:-1] and (entry is None or entry.axis == last)
+            for part, entry in zip(parts, entries)
+        ):
+            known = next(filter(None, entries)).ids
+            lines = [e.ids if e else known.new_zeros(p.shape[-1]) for p, e in zip(parts, entries)]
+            self.track(result, torch.cat(lines))
+        else:
+            self.track(result, func([self.ids(part) for part in parts], *args, **kwargs))
 
     def _follow_move(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
         parts = result if isinstance(result, tuple) else (result,)
         if not parts or not isinstance(parts[0], Tensor) or result is args[0]:
             return
-        # Ids may be laid out differently from their tensor.
-        moved = _ANY_LAYOUT.get(func.__name__, func)(self.ids(args[0]), *args[1:], **kwargs)
-        for part, ids in zip(parts, moved if isinstance(moved, tuple) else (moved,)):
-            self.track(part, ids)
+        entry, name = self.entries[id(args[0])], func.__name__
+        views = [entry.viewed_as(part) for part in parts]
+        if None not in views:
+            self.entries.update(zip(map(id, parts), views))  # type: ignore[arg-type]
+        elif entry.axis == 1 and (columns := _chosen_columns(name, args)) is not None:
+            self.track(result, entry.ids[columns])
+        else:
+            # Ids may be laid out differently from their tensor.
+            moved = _ANY_LAYOUT.get(name, func)(self.ids(args[0]), *args[1:], **kwargs)
+            for part, ids in zip(parts, moved if isinstance(moved, tuple) else (moved,)):
+                self.track(part, ids)
 
     def _follow_lookup(self, name: str, args: tuple, kwargs: dict, result: Tensor) -> None:
         """``labels[index]`` relabels: the entries keep the ids of the index."""
@@ -110,3 +157,40 @@ class Provenance:
             ids = self.ids(destination).clone()
             ids[key] = self.ids(value)
             self.track(destination, ids)
+
+
+@dataclass(slots=True)
+class Entry:
+    """A followed tensor.
+
+    Attributes:
+        ids: One for each position along ``axis``, or for each entry if that is ``None``.
+        vector: The 1-D tensor of which every line along the axis is a view, if there is one.
+    """
+
+    tensor: Tensor
+    ids: Tensor
+    axis: int | None
+    vector: Tensor | None = None
+
+    def viewed_as(self, view: Tensor) -> Entry | None:
+        """The entry of a view in which the axis is still whole, or else ``None``."""
+        tensor, base = self.tensor, view._base
+        if self.axis is None or base is None or not (base is tensor or base is tensor._base):
+            return None
+        shape = tensor.shape
+        line = shape[self.axis], tensor.stride(self.axis)
+        axes = list(zip(view.shape, view.stride()))
+        if line[0] < 2 or line[1] == 0 or axes.count(line) != 1:
+            return None
+        return Entry(view, self.ids, axes.index(line), tensor if len(shape) == 1 else self.vector)
+
+
+def _chosen_columns(name: str, args: tuple) -> Tensor | None:
+    """The vector in ``matrix[:, vector]``."""
+    key = args[-1]
+    if name != "__getitem__" or args[0].dim() != 2 or type(key) is not tuple or len(key) != 2:
+        return None
+    rows, columns = key
+    all_rows = type(rows) is slice and rows == slice(None)
+    return columns if all_rows and isinstance(columns, Tensor) and columns.dim() == 1 else None

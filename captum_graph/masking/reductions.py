@@ -6,14 +6,14 @@ Each rule has the signature of the torch operation that it replaces, after the s
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from captum_graph.errors import UnsupportedModelError
-from captum_graph.masking.primitives import along, at_most_one, is_finite, weighted_sum
+from captum_graph.masking.primitives import along, at_most_one, is_finite, once, weighted_sum
 from captum_graph.masking.state import Kind, MaskState
 
 
@@ -26,12 +26,20 @@ def reduce_edges(
     source: Tensor,
     reduce: str = "sum",
     include_self: bool = True,
+    spread: Tensor | None = None,
+    overwrite: bool = False,
 ) -> Tensor:
-    """Reduce the slices of ``source`` along ``dim`` into ``out``, by 1-D ``index`` and ``ids``."""
+    """Reduce the slices of ``source`` along ``dim`` into ``out``, by 1-D ``index`` and ``ids``.
+
+    Args:
+        spread: The index in the shape of ``source``, if that is at hand.
+        overwrite: Whether a sum may be written into ``out``, which holds zeros.
+    """
     if state.layer_depth == 0 and _is_message(state, source, dim):
         source = state.scale_messages(source, ids, dim)
     size, ndim = out.shape[dim], source.dim()
-    spread = index if ndim == 1 else along(index, dim, ndim).expand_as(source)
+    if spread is None:
+        spread = index if ndim == 1 else along(index, dim, ndim).expand_as(source)
     if state.weights is None:
         if reduce == "sum" and include_self:
             return out.scatter_add(dim, spread, source)
@@ -45,18 +53,22 @@ def reduce_edges(
     if not source.is_floating_point():
         return _reduce_integers(state, out, dim, spread, source, weights, reduce, include_self)
     detached = state.noted(source, Kind.DETACHED)
-    weights = weights.to(source.dtype)
+    weights = weights if weights.dtype == source.dtype else weights.to(source.dtype)
     each = along(weights, dim, ndim)
     # A recording must hold for any mask, so only a pass without gradients may look first.
     if state.sanitise and (torch.is_grad_enabled() or not is_finite(source)):
         source = torch.where((each == 0) & ~source.isfinite(), 0.0, source)
 
-    @cache
+    @once
     def count() -> Tensor:
         return along(weights.new_zeros(size).index_add(0, index, weights), dim, ndim)
 
     if reduce in ("sum", "mean"):
-        total = weighted_sum(source, dim, index, weights, size)
+        from_zeros = state.noted(out, Kind.ZEROS)
+        if overwrite and not has_torch_function_unary(out):  # No mode records or fuses the sum.
+            total = out.scatter_add_(dim, spread, source * each)
+        else:
+            total = weighted_sum(source, dim, index, weights, size)
         if reduce == "mean" and include_self:
             return (out + total) / (count() + 1)
         if reduce == "mean":
@@ -64,15 +76,13 @@ def reduce_edges(
         if not include_self:
             return total + out * (1 - at_most_one(count()))
 
-        @cache
+        @once
         def presence() -> Tensor | None:
             # Self-loops that the model added keep every bin present, which saves the fading.
-            kept = ids.new_zeros(size).index_add(0, index, (ids == 0).long())
-            return None if bool(kept.all()) else at_most_one(count()).expand_as(total)
+            fades = ids.new_ones(size).scatter_reduce_(0, index, ids, "amin").any()
+            return at_most_one(count()).expand_as(total) if fades else None
 
-        return state.note(
-            total if state.noted(out, Kind.ZEROS) else out + total, Kind.TOTAL, presence
-        )
+        return state.note(total if from_zeros else out + total, Kind.TOTAL, presence)
     if reduce == "prod":
         factors = 1 + at_most_one(each) * (source - 1)
         value = out.scatter_reduce(dim, spread, factors, "prod", include_self=include_self)
@@ -132,25 +142,23 @@ def scatter_reduce(
     reduce: str = "sum",
     *,
     include_self: bool = True,
+    overwrite: bool = False,
 ) -> Any:
-    if index not in state.provenance or index.numel() == 0:
+    if index not in state.provenance or 0 in (shape := index.shape):
         return NotImplemented
-    dim %= input.dim()
-    ids = state.provenance.ids(index)
-    if index.dim() == 1 and src.shape == index.shape:
-        return reduce_edges(state, input, 0, index, ids, src, reduce, include_self)
-    if src.shape != index.shape:
-        src = src[tuple(slice(extent) for extent in index.shape)]
-    across = [axis for axis in range(index.dim()) if axis != dim]
-    line = tuple(slice(None) if axis == dim else 0 for axis in range(index.dim()))
-    repeated = all(index.shape[axis] == input.shape[axis] for axis in across) and (
-        all(index.stride(axis) == 0 or index.shape[axis] == 1 for axis in across)
-        or torch.equal(index, along(index[line], dim, index.dim()).expand_as(index))
+    dim %= len(shape)
+    if src.shape != shape:
+        src = src[tuple(slice(extent) for extent in shape)]
+    line, ids = state.provenance.line(index, dim)
+    across = [each for axis, each in enumerate(zip(shape, input.shape, index.stride())) if axis != dim]
+    repeated = all(own == whole for own, whole, _ in across) and (
+        all(stride == 0 or own == 1 for own, _, stride in across)
+        or torch.equal(index, along(line, dim, len(shape)).expand_as(index))
     )
     if repeated:
-        return reduce_edges(state, input, dim, index[line], ids[line], src, reduce, include_self)
+        return reduce_edges(state, input, dim, line, ids, src, reduce, include_self, index, overwrite)
     cells = torch.arange(input.numel(), device=index.device).view(input.shape).gather(dim, index)
-    flat = (input.flatten(), 0, cells.flatten(), ids.flatten(), src.flatten())
+    flat = (input.flatten(), 0, cells.flatten(), state.provenance.ids(index).flatten(), src.flatten())
     return reduce_edges(state, *flat, reduce, include_self).view(input.shape)
 
 
@@ -181,13 +189,14 @@ def index_reduce(
     *,
     include_self: bool = True,
     alpha: float = 1,
+    overwrite: bool = False,
 ) -> Any:
     if index not in state.provenance or index.numel() == 0:
         return NotImplemented
     source = source if alpha == 1 else source * alpha
-    ids = state.provenance.ids(index)
+    dim, ids = dim % input.dim(), state.provenance.ids(index)
     return reduce_edges(
-        state, input, dim % input.dim(), index.long(), ids, source, reduce, include_self
+        state, input, dim, index.long(), ids, source, reduce, include_self, overwrite=overwrite
     )
 
 

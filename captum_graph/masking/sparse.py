@@ -100,8 +100,11 @@ def apply(state: MaskState, func: Callable, args: tuple, kwargs: dict) -> Any:
     return func(*(_weighted(state, value) for value in args), **kwargs)
 
 
-def follow_pointers(state: MaskState, name: str, args: tuple, result: Any) -> None:
+def follow_pointers(state: MaskState, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
     """Pointers that are expanded into an index give one position per entry."""
+    if not args or not state.holds_stand_ins:
+        return
+    name = func.__name__
     note = state.noted(args[:2][-1] if name == "repeat_interleave" else args[0], Kind.POINTERS)
     if note is not None and name != "repeat_interleave":
         state.note(result, Kind.POINTERS, note.companion)

@@ -37,7 +37,10 @@ class Kind(Enum):
     """A sparse matrix. Its companion is its entries."""
 
 
-@dataclass
+_STAND_INS = (Kind.COUNT, Kind.SPARSE)
+
+
+@dataclass(slots=True)
 class Note:
     kind: Kind
     companion: Callable[[], Any]
@@ -64,7 +67,10 @@ class MaskState:
         """Above 0 inside a library's message passing, whose backend scales the messages."""
         self.gathered: dict[int, Tensor] = {}
         """Under message masks, the per-edge tensors that derive from the features of nodes."""
+        self.holds_stand_ins = False
+        """Whether any tensor stands for its companion, as counts and sparse matrices do."""
         self._notes: dict[int, Note] = {}
+        self._looked_up: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
 
     @contextmanager
     def library_layer(self) -> Iterator[None]:
@@ -76,6 +82,7 @@ class MaskState:
 
     def note(self, tensor: Tensor, kind: Kind, companion: Callable[[], Any] = lambda: None) -> Any:
         self._notes[id(tensor)] = Note(kind, companion, tensor, tensor._version)
+        self.holds_stand_ins |= kind in _STAND_INS
         return tensor
 
     def noted(self, value: Any, *kinds: Kind) -> Note | None:
@@ -86,7 +93,11 @@ class MaskState:
         return note if note.kind is Kind.SPARSE or note.version == value._version else None
 
     def weights_of(self, ids: Tensor) -> Tensor:
-        return _look_up(self.weights, ids)
+        """Layers that share their edges share these too, so they must not be written to."""
+        key = id(ids), torch.is_grad_enabled()
+        if key not in self._looked_up:
+            self._looked_up[key] = ids, _look_up(self.weights, ids)
+        return self._looked_up[key][1]
 
     def scale_messages(self, messages: Tensor, ids: Tensor, dim: int = 0) -> Tensor:
         """Apply message masks to ``messages``, which have one slice along ``dim`` per id."""
