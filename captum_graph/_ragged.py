@@ -25,9 +25,11 @@ def expand_ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
 
 def rank_within(group: Tensor, size: int) -> Tensor:
     """How many earlier elements belong to the same one of ``size`` groups."""
-    ordered, order = group.sort(stable=True)
     steps = torch.arange(len(group), device=group.device)
-    ranks = steps - starts_of(group.bincount(minlength=size))[ordered]
+    if size == 1:
+        return steps
+    ordered, order = group.sort(stable=True)
+    ranks = steps - starts_of(group.bincount(minlength=size)).index_select(0, ordered)
     return torch.empty_like(ranks).index_copy_(0, order, ranks)
 
 

@@ -65,7 +65,7 @@ class Schema:
         return f"{field.name!r}{owner}"
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)  # Not frozen, which would double the cost of reading a small graph.
 class Graph:
     """One graph, or a disjoint union of several.
 
@@ -86,7 +86,7 @@ class Graph:
     edge_counts: tuple[int, ...] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        vars(self)["edge_counts"] = tuple([index.shape[1] for index in self.edge_indices])
+        self.edge_counts = tuple([index.shape[1] for index in self.edge_indices])
 
     @property
     def num_graphs(self) -> int:
@@ -125,6 +125,17 @@ class Graph:
         return join([index + self.shift(t) for t, index in enumerate(self.edge_indices)], dim=1)
 
     @cached_property
+    def sorted_edges(self) -> tuple[Tensor, Tensor]:
+        """Each ``source * nodes + destination`` in ascending order, and its edge."""
+        source, target = self.ends
+        return target.add(source, alpha=self.num_nodes).sort(stable=True)
+
+    @cached_property
+    def edge_graph(self) -> Tensor:
+        """The graph that each edge belongs to."""
+        return self.node_graph.index_select(0, self.ends[0])
+
+    @cached_property
     def node_graph(self) -> Tensor:
         """The graph that each node belongs to."""
         if self.batch is not None:
@@ -142,6 +153,11 @@ class Graph:
     @cached_property
     def edge_type(self) -> Tensor:
         return self.type_of("edge", torch.arange(self.num_edges, device=self.device))
+
+    def of_type(self, side: Side, type: int, values: Tensor) -> Tensor:
+        """One type's part of a value per node or edge."""
+        offsets = self.offsets(side)
+        return values if len(offsets) == 2 else values[offsets[type] : offsets[type + 1]]
 
     def typed_edges(self, values: Tensor) -> Any:
         """A value per edge in the user's form: a dict by edge type, if there are types."""
@@ -227,10 +243,10 @@ def union(graphs: Sequence[Graph]) -> Graph:
     schema, device = graphs[0].schema, graphs[0].device
     node_counts = torch.tensor([graph.node_counts for graph in graphs], device=device)
     edge_counts = torch.tensor([graph.edge_counts for graph in graphs], device=device)
-    starts = starts_of(node_counts)
+    starts = starts_of(node_counts).T
     edge_indices = tuple(
         torch.cat([graph.edge_indices[t] for graph in graphs], dim=1)
-        + starts[:, list(ends)].repeat_interleave(edge_counts[:, t], dim=0).T
+        + starts[list(ends)].index_select(1, torch.repeat_interleave(edge_counts[:, t]))
         for t, ends in enumerate(schema.end_types)
     )
     sizes = torch.tensor([graph.num_graphs for graph in graphs], device=device)

@@ -20,6 +20,7 @@ from captum_graph_dgl import layers
 from captum_graph_dgl.interception import intercepted
 from captum_graph_dgl.structure import FollowedIndex, ends_of
 
+_PLAIN = ("_N", "_E", "_N")
 _GRAPH_NAMES = ("g", "graph", "bg", "graphs", "batched_graph")
 
 
@@ -81,11 +82,14 @@ class DGLBackend(Backend):
             key: tuple(index.to(idtype))
             for key, index in zip(schema.edge_types, graph.edge_indices)
         }
-        native = dgl.heterograph(edges, dict(zip(schema.node_types, graph.node_counts)))
+        if schema.edge_types == (_PLAIN,):  # The same graph, in half the time.
+            native = dgl.graph(edges[_PLAIN], num_nodes=graph.num_nodes)
+        else:
+            native = dgl.heterograph(edges, dict(zip(schema.node_types, graph.node_counts)))
         for (side, t, name), value in graph.fields.items():
             _frame(native, side, schema.types(side)[t])[name] = value
         if graph.num_graphs > 1:
-            owners = {"node": graph.node_graph, "edge": graph.node_graph[graph.ends[0]]}
+            owners = {"node": graph.node_graph, "edge": graph.edge_graph}
             for side, assign in zip(
                 SIDES, (native.set_batch_num_nodes, native.set_batch_num_edges)
             ):

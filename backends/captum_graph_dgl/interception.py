@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -63,6 +63,15 @@ def _to_simple(masks: EdgeMasks, original: Callable, index: Any) -> Any:
     return simple, counts, edge_maps
 
 
+def _all_degrees(
+    end: int, masks: EdgeMasks, original: Callable, graph: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """DGL would list all the nodes and check that each exists, which outweighs a small layer."""
+    if args or kwargs or not isinstance(graph._graph, FollowedIndex):
+        return original(graph, *args, **kwargs)
+    return graph._graph.degrees(graph.get_etype_id(None), end, graph.idtype).clone()
+
+
 def _segments(
     masks: EdgeMasks, original: Callable, op: str, values: Tensor, offsets: Tensor
 ) -> Tensor:
@@ -95,15 +104,26 @@ _REPLACEMENTS: dict[tuple[str, str], Callable] = {
     ),
     ("dgl.transforms.functional", "_CAPI_DGLToSimpleHetero"): _to_simple,
     ("dgl.backend", "segment_reduce"): _segments,
+    ("dgl:DGLGraph", "out_degrees"): partial(_all_degrees, 0),
+    ("dgl:DGLGraph", "in_degrees"): partial(_all_degrees, 1),
 }
+
+
+_OWNERS = {path: resolve_name(path if ":" in path else f"{path}:") for path, _ in _REPLACEMENTS}
+
+
+def _bound(replacement: Callable, masks: EdgeMasks, original: Callable) -> Callable:
+    """A plain function, because a partial would not become a method."""
+    return lambda *args, **kwargs: replacement(masks, original, *args, **kwargs)
 
 
 @contextmanager
 def intercepted(masks: EdgeMasks) -> Iterator[None]:
-    with ExitStack() as stack:
-        for (module_name, name), replacement in _REPLACEMENTS.items():
-            module = import_module(module_name)
-            original = getattr(module, name)
-            stack.callback(setattr, module, name, original)
-            setattr(module, name, partial(replacement, masks, original))
+    originals = {(path, name): getattr(_OWNERS[path], name) for path, name in _REPLACEMENTS}
+    try:
+        for (path, name), replacement in _REPLACEMENTS.items():
+            setattr(_OWNERS[path], name, _bound(replacement, masks, originals[path, name]))
         yield
+    finally:
+        for (path, name), original in originals.items():
+            setattr(_OWNERS[path], name, original)

@@ -27,13 +27,13 @@ class FollowedIndex(HeteroGraphIndex):
     ids: Sequence[Tensor]
     """Per relation, the id of each edge."""
     _ends: dict[int, tuple[Tensor, Tensor]]
-    _all_degrees: dict[tuple[int, int, torch.dtype], Tensor]
+    _degrees: dict[tuple[int, int, torch.dtype], Tensor]
 
     @classmethod
     def adopt(cls, index: Any, masks: EdgeMasks, ids: Sequence[Tensor]) -> Any:
         """DGL makes its indices in C, so an index becomes ours by changing its class."""
         index.__class__ = cls
-        index.masks, index.ids, index._ends, index._all_degrees = masks, ids, {}, {}
+        index.masks, index.ids, index._ends, index._degrees = masks, ids, {}, {}
         return index
 
     def _derived(self, index: Any, ids: Sequence[Tensor] | None = None) -> Any:
@@ -61,18 +61,19 @@ class FollowedIndex(HeteroGraphIndex):
     def out_edges(self, etype: int, v: Tensor) -> Any:
         return self._followed(etype, super().out_edges(etype, v))
 
-    def _degrees(self, relation: int, end: int, nodes: Tensor) -> Tensor:
-        if (key := (relation, end, nodes.dtype)) not in self._all_degrees:
+    def degrees(self, relation: int, end: int, dtype: torch.dtype) -> Tensor:
+        """Of all the sources (``end`` 0) or destinations. The result must not be written to."""
+        if (key := (relation, end, dtype)) not in self._degrees:
             index, size = self.ends(relation)[end], self.end_counts(relation)[end]
-            ones = torch.ones_like(index, dtype=nodes.dtype)
-            self._all_degrees[key] = self.masks.reduce(ones, index, self.ids[relation], size, "sum")
-        return self._all_degrees[key][nodes.long()]
+            ones = torch.ones_like(index, dtype=dtype)
+            self._degrees[key] = self.masks.reduce(ones, index, self.ids[relation], size, "sum")
+        return self._degrees[key]
 
     def in_degrees(self, etype: int, v: Tensor) -> Tensor:
-        return self._degrees(etype, 1, v)
+        return self.degrees(etype, 1, v.dtype)[v.long()]
 
     def out_degrees(self, etype: int, v: Tensor) -> Tensor:
-        return self._degrees(etype, 0, v)
+        return self.degrees(etype, 0, v.dtype)[v.long()]
 
     def adjacency_matrix(self, etype: int, transpose: bool, ctx: Any) -> Any:
         step = -1 if transpose else 1

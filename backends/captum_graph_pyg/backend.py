@@ -35,10 +35,15 @@ class PyGBackend(Backend):
 
     def read(self, native: Any, schema: Schema) -> Graph:
         details: Details = schema.details
-        nodes = [items_of(native, key) for key in schema.node_types]
-        edges = [items_of(native, key) for key in schema.edge_types]
-        indices, weights = zip(*map(stores.edges_of, edges, details.adjacencies))
-        node_counts = tuple(map(partial(_count_nodes, native), schema.node_types, nodes))
+        nodes, edges, indices, weights, node_counts = [], [], [], [], []
+        for key in schema.node_types:
+            nodes.append(items_of(native, key))
+            node_counts.append(stores.count_nodes(native, key, nodes[-1]))
+        for edge_type, adjacency in zip(schema.edge_types, details.adjacencies):
+            edges.append(items_of(native, edge_type))
+            index, values = stores.edges_of(edges[-1], adjacency)
+            indices.append(index)
+            weights.append(values)
         fields = {}
         for field in schema.fields:
             side, t, name = field
@@ -47,32 +52,34 @@ class PyGBackend(Backend):
             else:
                 value = weights[t] if name == details.adjacencies[t].name else edges[t].get(name)
                 count = indices[t].shape[1]
-            if value is None or value.shape[:1] != (count,):
+            if value is None or not (shape := value.shape) or shape[0] != count:
                 found = "is missing" if value is None else f"has shape {list(value.shape)}"
                 raise InputError(f"{schema.label(field)} {found} on a graph with {count} {side}s")
             fields[field] = value
-        graphs, batch = 1, None
+        origins, batch = [(native, 0)], None
         # A sampler's batch is one graph, even when it tells its seed nodes apart.
-        if not details.sampling and all(items.get("batch") is not None for items in nodes):
+        if "batch" in nodes[0] and not details.sampling and all("batch" in each for each in nodes):
             batch = join([items["batch"] for items in nodes]).long()
             graphs = native.num_graphs if isinstance(native, Batch) else int(batch.max()) + 1
-        origins = [(native, position) for position in range(graphs)]
-        return Graph(schema, node_counts, indices, fields, origins, batch)
+            origins = [(native, position) for position in range(graphs)]
+        return Graph(schema, tuple(node_counts), tuple(indices), fields, origins, batch)
 
     def build(self, graph: Graph, masks: EdgeMasks | None, links: Tensor | None) -> Any:
         schema = graph.schema
         details: Details = schema.details
         # Batch has a batch_size of its own, which would hide a sampler's.
         kind = details.graph_class
-        data = kind() if details.sampling else Batch(_base_cls=_batch_class(kind))
+        data = kind() if details.sampling else copy(_empty_batch(kind))
         data._num_graphs = graph.num_graphs
         for key in details.stored_order:
             store_of(data, key)
-        batches = graph.node_graph.split(list(graph.node_counts))
-        for key, count, batch in zip(schema.node_types, graph.node_counts, batches):
-            store = store_of(data, key)
-            store.num_nodes, store.batch = count, batch.clone()
-            store.ptr = F.pad(batch.bincount(minlength=graph.num_graphs).cumsum(0), (1, 0))
+        for t, (key, count) in enumerate(zip(schema.node_types, graph.node_counts)):
+            batch = graph.of_type("node", t, graph.node_graph).clone()
+            if graph.num_graphs == 1:
+                ptr = batch.new_tensor([0, count])
+            else:
+                ptr = F.pad(batch.bincount(minlength=graph.num_graphs).cumsum(0), (1, 0))
+            items_of(data, key).update(num_nodes=count, batch=batch, ptr=ptr)
         self._with_fields(data, graph)
         for key, name, hops in details.sampling:
             # Every node counts as a seed, so the model trims and slices nothing away.
@@ -154,9 +161,9 @@ class PyGBackend(Backend):
         schema = graph.schema
         details: Details = schema.details
         for (side, t, name), value in graph.fields.items():
-            store_of(data, schema.types(side)[t])[name] = value
+            items_of(data, schema.types(side)[t])[name] = value
         for t, (key, adjacency) in enumerate(zip(schema.edge_types, details.adjacencies)):
-            store_of(data, key)[adjacency.name] = _adjacency(graph, t, adjacency)
+            items_of(data, key)[adjacency.name] = _adjacency(graph, t, adjacency)
         return data
 
     def is_message_passing(self, module: nn.Module) -> bool:
@@ -191,16 +198,9 @@ def _collect(name: str, data: Any) -> Any:
 
 
 @cache
-def _batch_class(graph_class: type) -> type:
-    """PyG makes a new metaclass each time that it derives one."""
-    return type(Batch(_base_cls=graph_class))
-
-
-def _count_nodes(native: Any, key: str, items: dict[str, Any]) -> int:
-    x = items.get("x")
-    if isinstance(x, Tensor) and x.layout != torch.strided:
-        raise InputError("x is a sparse tensor: pass x.to_dense()")
-    return int(store_of(native, key).num_nodes or 0) if x is None else x.shape[0]
+def _empty_batch(graph_class: type) -> Any:
+    """To copy, since PyG makes a new metaclass for each new batch."""
+    return Batch(_base_cls=graph_class)
 
 
 def _adjacency(graph: Graph, t: int, adjacency: Adjacency) -> Tensor:

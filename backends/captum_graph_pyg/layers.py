@@ -20,7 +20,11 @@ def overrides(module: nn.Module) -> dict[str, Any]:
     if not isinstance(module, MessagePassing):
         return {}
     attributes = vars(module)
-    found: dict[str, Any] = {name: None for name in attributes if name.startswith("_cached_")}
+    found: dict[str, Any] = {
+        name: None
+        for name, value in attributes.items()
+        if value is not None and name.startswith("_cached_")
+    }
     found |= {name: False for name in ("cached", "_explain") if attributes.get(name)}
     return found
 

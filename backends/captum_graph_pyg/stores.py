@@ -53,6 +53,15 @@ def items_of(data: Any, key: Any) -> dict[str, Any]:
     return store_of(data, key)._mapping
 
 
+def count_nodes(data: Any, key: Any, items: dict[str, Any]) -> int:
+    x = items.get("x")
+    if x is None:
+        return int(store_of(data, key).num_nodes or 0)
+    if isinstance(x, Tensor) and x.layout is not torch.strided:
+        raise InputError("x is a sparse tensor: pass x.to_dense()")
+    return x.shape[0]
+
+
 def describe(samples: Sequence[Any]) -> Schema:
     first = samples[0]
     heterogeneous = isinstance(first, HeteroData)
@@ -66,10 +75,10 @@ def describe(samples: Sequence[Any]) -> Schema:
     node_types, edge_types = sorted(node_types), sorted(edge_types)
     if not edge_types:
         raise InputError("the graph has no edge_index")
-    adjacencies = tuple(_adjacency(store_of(first, edge_type)) for edge_type in edge_types)
+    adjacencies = tuple(_adjacency(items_of(first, edge_type)) for edge_type in edge_types)
     fields, others, sampling = [], [], []
     for key in (None, *stored_order) if heterogeneous else (None,):
-        stores = [(sample, store_of(sample, key)) for sample in samples]
+        stores = [(sample, items_of(sample, key)) for sample in samples]
         for name, value in stores[0][1].items():
             if name in SAMPLING:
                 sampling.append((key, name, len(value) if isinstance(value, list) else 0))
@@ -109,21 +118,18 @@ def _adjacency(store: Any) -> Adjacency:
 def edges_of(store: Any, adjacency: Adjacency) -> tuple[Tensor, Tensor | None]:
     """The ``[2, E]`` index in stored order, and a sparse matrix's values."""
     matrix = store.get(adjacency.name)
-    if not isinstance(matrix, Tensor) or matrix.layout != adjacency.layout:
+    if not isinstance(matrix, Tensor) or matrix.layout is not adjacency.layout:
         raise InputError(f"a graph lacks the {adjacency.name} that the first one has")
-    if matrix.layout == torch.strided:
-        if (
-            matrix.dim() != 2
-            or matrix.shape[0] != 2
-            or (matrix.is_floating_point() and matrix.numel())
-        ):
+    if adjacency.layout is torch.strided:
+        shape, dtype = matrix.shape, matrix.dtype
+        if len(shape) != 2 or shape[0] != 2 or (dtype.is_floating_point and shape[1]):
             raise InputError(
                 f"edge_index must be integers of shape [2, E], not {matrix.dtype} of shape "
                 f"{list(matrix.shape)}"
             )
         # An EdgeIndex would take PyG's fused path, and carries a size that crops outgrow.
         index = matrix.as_tensor() if isinstance(matrix, EdgeIndex) else matrix
-        return index if index.dtype == torch.long else index.long(), None
+        return index if dtype is torch.long else index.long(), None
     if matrix.layout == torch.sparse_coo:
         (row, column), values = matrix._indices(), matrix._values()
     elif matrix.layout == torch.sparse_csr:
@@ -142,15 +148,16 @@ def _side(name: str, stores: list[tuple[Any, Any]], key: Any) -> Side | None:
     if key is not None:
         fits = {"node"} if isinstance(key, str) else {"edge"}
     per_graph = True
-    for sample, store in stores:
-        value = store.get(name)
+    for sample, items in stores:
+        value = items.get(name)
         if not isinstance(value, Tensor) or value.dim() == 0 or value.layout != torch.strided:
             return None
-        if "node" in fits and len(value) != store.num_nodes:
+        rows = value.shape[0]
+        if "node" in fits and rows != count_nodes(sample, key, items):
             fits.remove("node")
-        if "edge" in fits and len(value) != edges_of(store, _adjacency(store))[0].shape[1]:
+        if "edge" in fits and rows != edges_of(items, _adjacency(items))[0].shape[1]:
             fits.remove("edge")
-        per_graph &= len(value) == (sample.num_graphs if isinstance(sample, Batch) else 1)
+        per_graph &= rows == (sample.num_graphs if isinstance(sample, Batch) else 1)
     if "index" in name or name == "face" or name.startswith("edge_label"):
         return None  # Node numbers, which only PyG knows how to batch.
     if name in _NODE_NAMES or name.startswith("node_"):

@@ -16,6 +16,7 @@ from captum_graph.errors import CaptumGraphWarning, SlowPathWarning, Unsupported
 
 _DELETION_RATES = (0.5, 0.15, 0.85, 0.5, 0.3, 0.7)
 _MANY_EDGES = 256
+_SHOWN = 16
 NOT_BATCHED = (
     "the model's output for a graph changes when other graphs share its batch, so examples "
     "run one at a time. To regain the speed, pool and normalise per graph, using `batch`"
@@ -55,7 +56,7 @@ def check_masks(runner: Runner, profile: Profile, examples: Examples, masking: M
     }
     if not traits:
         return
-    examples = _witnesses(examples, list(traits.values()))
+    examples = _witnesses(examples, [edge for shown in traits.values() for edge in shown])
     problem = _mask_problem(runner, profile, examples)
     if problem and masking == "message" and _messages_are_covered(runner, profile, examples):
         problem = None
@@ -64,25 +65,27 @@ def check_masks(runner: Runner, profile: Profile, examples: Examples, masking: M
     profile.passed.update(traits)
 
 
-def _traits(examples: Examples) -> dict[str, Tensor]:
+def _traits(examples: Examples) -> dict[str, list[int]]:
     """What is special about these edges, and for each trait some edges that show it."""
     source, target = examples.graph.ends
-    keys, order = (source * examples.graph.num_nodes + target).sort()
+    keys, order = examples.graph.sorted_edges
     sizes = {"edges": 1, "several edges": 8, "many edges": _MANY_EDGES}
-    kinds = {
-        "loops": (source == target).nonzero()[:, 0],
-        "parallel edges": order[1:][keys.diff() == 0],
+    found: dict[str, list[int]] = {
+        name: [] for name, least in sizes.items() if examples.num_units >= least
     }
-    found = {name: order[:0] for name, least in sizes.items() if examples.num_units >= least}
-    return found | {name: edges for name, edges in kinds.items() if len(edges) > 0}
+    if (loops := source == target).any():
+        found["loops"] = loops.nonzero()[:_SHOWN, 0].tolist()
+    if not (steps := keys.diff()).all():
+        found["parallel edges"] = order[(steps == 0).nonzero()[:_SHOWN, 0]].tolist()
+    return found
 
 
-def _witnesses(examples: Examples, edges: list[Tensor]) -> Examples:
+def _witnesses(examples: Examples, edges: list[int]) -> Examples:
     """A few of the examples: enough for many edges, and those that hold some of ``edges``."""
     if examples.graph.num_graphs != examples.size or examples.num_units < 4 * _MANY_EDGES:
         return examples
     enough = (starts_of(examples.unit_counts) < _MANY_EDGES) & (examples.unit_counts > 0)
-    special = examples.edge_owner[torch.cat([some[:16] for some in edges])]
+    special = examples.edge_owner[edges]
     return examples.select(enough.index_fill(0, special, True).nonzero().squeeze(1))
 
 

@@ -28,6 +28,7 @@ class Examples:
         multiplicity: How many of the input's edges each edge stands for; ``None`` if always one.
         focus_types: The node type of each row of ``focus``.
         whole: The graph that the neighbourhoods were cropped from.
+        has_context: ``False`` if every node and edge is known to be explained.
     """
 
     graph: Graph
@@ -40,9 +41,12 @@ class Examples:
     multiplicity: Tensor | None = None
     focus_types: tuple[int, ...] = ()
     whole: Graph | None = None
+    has_context: bool = True
 
     @cached_property
     def edge_owner(self) -> Tensor:
+        if self.node_owner is self.graph.node_graph:
+            return self.graph.edge_graph
         return self.node_owner.index_select(0, self.graph.ends[0])
 
     def remember(self, outputs: Tensor) -> None:
@@ -62,21 +66,25 @@ class Examples:
     @cached_property
     def unit_counts(self) -> Tensor:
         counts = self.edge_place.new_zeros(self.size)
-        return counts.scatter_reduce(0, self.edge_owner, self.edge_place + 1, "amax")
+        return counts.scatter_reduce_(0, self.edge_owner, self.edge_place + 1, "amax")
 
     @cached_property
     def unit_owner(self) -> Tensor:
+        if self.size == 1:
+            return self.edge_place.new_zeros(self.num_units)
         return torch.repeat_interleave(self.unit_counts)
 
-    @property
+    @cached_property
     def num_units(self) -> int:
-        return len(self.unit_owner)
+        return int(self.unit_counts.sum())
 
     @cached_property
     def edge_unit(self) -> Tensor:
         """Each edge's unit, numbered example by example. Context gets ``num_units``."""
-        unit = starts_of(self.unit_counts).index_select(0, self.edge_owner) + self.edge_place
-        return torch.where(self.edge_place < 0, self.num_units, unit)
+        unit = self.edge_place
+        if self.size > 1:
+            unit = unit + starts_of(self.unit_counts).index_select(0, self.edge_owner)
+        return torch.where(self.edge_place < 0, self.num_units, unit) if self.has_context else unit
 
     @cached_property
     def unit_edge(self) -> Tensor:
@@ -96,8 +104,10 @@ class Examples:
 
     def on_edges(self, unit_values: Tensor, context: float) -> Tensor:
         """Spread ``[..., units]`` values over the edges."""
-        filler = unit_values.new_full((*unit_values.shape[:-1], 1), context)
-        return torch.cat([unit_values, filler], dim=-1).index_select(-1, self.edge_unit)
+        if self.has_context:
+            filler = unit_values.new_full((*unit_values.shape[:-1], 1), context)
+            unit_values = torch.cat([unit_values, filler], dim=-1)
+        return unit_values.index_select(-1, self.edge_unit)
 
     def without(self, deleted: Tensor) -> Examples:
         """Really delete the edges where ``deleted`` is true."""
@@ -146,6 +156,7 @@ class Examples:
             None if self.multiplicity is None else self.multiplicity[edges],
             self.focus_types,
             self.whole,
+            self.has_context,
         )
 
     @cached_property
@@ -183,7 +194,9 @@ def consecutive(costs: Tensor, budget: int, most: int) -> Iterator[Tensor]:
         yield from run.split(most)
 
 
-def whole_graphs(graph: Graph, edge_place: Tensor, as_one: bool = False) -> Examples:
+def whole_graphs(
+    graph: Graph, edge_place: Tensor, as_one: bool = False, has_context: bool = True
+) -> Examples:
     """Each graph of a union as an example, or all of them together ``as_one``."""
     nodes = torch.arange(graph.num_nodes, device=graph.device)
     edges = torch.arange(graph.num_edges, device=graph.device)
@@ -192,6 +205,7 @@ def whole_graphs(graph: Graph, edge_place: Tensor, as_one: bool = False) -> Exam
         1 if as_one else graph.num_graphs,
         torch.zeros_like(nodes) if as_one else graph.node_graph,
         nodes,
-        torch.where(edge_place < 0, -1, edges),
+        torch.where(edge_place < 0, -1, edges) if has_context else edges,
         edge_place,
+        has_context=has_context,
     )

@@ -91,9 +91,10 @@ class Guard:
     def _restore(self) -> None:
         for module in self.modules:
             training, attributes, buffers = self._saved[id(module)]
-            for name in vars(module).keys() - attributes.keys():
-                del vars(module)[name]
-            vars(module).update(attributes)
+            state = vars(module)
+            state.update(attributes)
+            for name in state.keys() - attributes.keys() if len(state) > len(attributes) else ():
+                del state[name]
             for name, buffer in buffers.items():
                 module._buffers[name] = buffer
             if module.training != training:  # TorchScript keeps it elsewhere.

@@ -14,6 +14,7 @@ from captum_graph._engine.binding import Binding, constant, parameters_of
 from captum_graph.backend import Backend, backend_for, backend_named
 from captum_graph.errors import InputError
 from captum_graph.graph import Field, Graph, Schema, union
+from captum_graph.masking.primitives import is_finite
 
 _SAMPLES = 8
 _RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -81,7 +82,8 @@ class Inputs:
 def read_detached(backend: Backend, native: Any, schema: Schema) -> Graph:
     graph = backend.read(native, schema)
     for field, values in graph.fields.items():
-        graph.fields[field] = values.detach() if values.requires_grad else values
+        if values.requires_grad:
+            graph.fields[field] = values.detach()
     return graph
 
 
@@ -160,15 +162,15 @@ def validated_union(graphs: Sequence[Graph], read: Collection[Field], position: 
             raise InputError("edge_index joins nodes of different graphs in the batch")
     for field in read:
         values = joined.fields[field]
-        if values.is_floating_point() and not values.sum().isfinite():
-            bad = (~values.isfinite()).nonzero()
-            if len(bad) > 0:
-                flat = joined.offsets(field.side)[field.type] + int(bad[0, 0])
-                node = flat if field.side == "node" else joined.ends[0, flat]
-                raise InputError(
-                    f"{schema.label(field)} of graph {position + int(joined.node_graph[node])} "
-                    "holds NaN or infinity"
-                )
+        if values.is_floating_point() and not is_finite(values):
+            flat = joined.offsets(field.side)[field.type] + int(
+                (~values.isfinite()).nonzero()[0, 0]
+            )
+            owner = joined.node_graph if field.side == "node" else joined.edge_graph
+            raise InputError(
+                f"{schema.label(field)} of graph {position + int(owner[flat])} "
+                "holds NaN or infinity"
+            )
     return joined
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from captum_graph._engine import checks
-from captum_graph._engine.binding import bind
 from captum_graph._engine.cropping import crops
 from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.focus import Focus, read_focus
@@ -57,7 +56,7 @@ def open_job(
         backend, level = inputs.backend, level or request.level
         schema = backend.describe(inputs.samples)
         if binding is None:
-            binding = bind(subject.model, backend, schema, request.extra, level == "link")
+            binding = subject.binding(backend, schema, request.extra, level == "link")
         elif level == "graph":
             level = "rows"
         guard.override_with(backend.overrides)
@@ -74,7 +73,8 @@ def open_job(
 
 
 def _check_device(guard: Guard, graph: Graph) -> None:
-    devices = {p.device for module in guard.modules for p in module.parameters(recurse=False)}
+    own = (p for module in guard.modules for p in module._parameters.values())
+    devices = {parameter.device for parameter in own if parameter is not None}
     for place in {graph.device, *(values.device for values in graph.fields.values())}:
         if devices and place not in devices:
             raise InputError(
@@ -220,6 +220,9 @@ class Job:
         else:
             total = self.sample.num_graphs if self.inputs.single else self.inputs.expected_graphs
             stream = (part for block in self.blocks() for part in self.passes(self.graphs(block)))
+        if total == 1 and not self.request.show_progress:  # A bar would only ever be empty or full.
+            yield from stream
+            return
         with progress(total, "example", self.request.show_progress) as bar:
             for examples in stream:
                 yield examples
@@ -230,8 +233,8 @@ class Job:
         live = self.reach(block).live_edges(block)
         partner = find_partners(block, self.subject.undirected, live)
         as_one = self.runner.level == "rows"
-        owner = block.node_graph[block.ends[0]] * (not as_one)
-        return whole_graphs(block, number_units(partner, owner, block.num_graphs, live), as_one)
+        place = number_units(partner, block.edge_graph, 1 if as_one else block.num_graphs, live)
+        return whole_graphs(block, place, as_one, has_context=live is not None)
 
     def passes(self, examples: Examples) -> Iterator[Examples]:
         """Split examples into parts that the model can run at once."""

@@ -6,9 +6,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
+from captum_graph._engine.binding import Binding, bind
 from captum_graph._engine.runner import Level, Masking
 from captum_graph._engine.survey import Profile
 from captum_graph._engine.tasks import Task, check_choice, check_positive
+from captum_graph.backend import Backend
+from captum_graph.graph import Schema
 
 
 @dataclass
@@ -22,10 +25,17 @@ class Subject:
     every_edge: bool = False
     """Explain every stored edge, whether or not it is in reach."""
     profiles: dict[Hashable, Profile] = field(default_factory=dict)
+    _bindings: dict[Hashable, Binding] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_choice("masking", self.masking, get_args(Masking))
         check_choice("undirected", self.undirected, (None, True, False))
+
+    def binding(self, backend: Backend, schema: Schema, extra: tuple, links: bool) -> Binding:
+        bindings = {} if extra else self._bindings
+        if (found := bindings.get((schema, links))) is None:
+            found = bindings[schema, links] = bind(self.model, backend, schema, extra, links)
+        return found
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import Job
 from captum_graph._engine.memory import check_fits
 from captum_graph._engine.variables import Piece, Variables, Wrt, side_of
@@ -21,8 +22,8 @@ from captum_graph.graph import join
 def _positions(variables: Variables, piece: Piece) -> Tensor:
     """Where the piece's rows lie in a single input, within their type."""
     side, examples = side_of(piece.wrt), variables.examples
-    flat = examples.source(side)[piece.rows + examples.graph.offsets(side)[piece.type]]
-    return flat - variables.job.sample.offsets(side)[piece.type]
+    flat = piece.pick(examples.graph.of_type(side, piece.type, examples.source(side)))
+    return flat - variables.job.sample.offsets(side)[piece.type] if piece.type else flat
 
 
 @dataclass
@@ -52,15 +53,22 @@ class Results:
             column = self._columns.setdefault((piece.wrt, piece.type), _Column())
             if self.job.inputs.single:
                 column.values.append(values)
-                column.owners.append(piece.owner + self.count)
                 column.positions.append(_positions(variables, piece))
-                continue
-            side = side_of(piece.wrt)
-            owner = examples.owner(side).split(list(examples.graph.counts(side)))[piece.type]
-            full = _spread(values, piece.rows, len(owner))
-            full = full.index_select(1, owner.argsort(stable=True))
-            column.values += full.split(owner.bincount(minlength=examples.size).tolist(), dim=1)
+                if self.job.focus is not None:
+                    column.owners.append(piece.owner + self.count)
+            else:
+                column.values += self._by_graph(examples, piece, values)
         self.count += examples.size
+
+    def _by_graph(self, examples: Examples, piece: Piece, values: Tensor) -> Sequence[Tensor]:
+        side = side_of(piece.wrt)
+        owner = examples.graph.of_type(side, piece.type, examples.owner(side))
+        values = values if piece.rows is None else _spread(values, piece.rows, len(owner))
+        if (owner.diff() < 0).any():
+            values = values.index_select(1, owner.argsort(stable=True))
+        counts, keep = owner.bincount(minlength=examples.size).tolist(), self.keep_first_dimension
+        # Copies, because a view would keep, and save, its whole chunk.
+        return torch.split_with_sizes_copy(values if keep else values[0], counts, int(keep))
 
     def check_room(self, variables: Variables, targets: int = 1) -> None:
         """Estimate the whole result from the first chunk."""
@@ -69,7 +77,7 @@ class Results:
             return
         sparse = self.job.focus is not None
         element = torch.finfo(self.job.profile.dtype).bits // 8
-        per_target = sum(len(p.rows) * (p.width * element + 24 * sparse) for p in variables.pieces)
+        per_target = sum(p.count * (p.width * element + 24 * sparse) for p in variables.pieces)
         needed = 2 * targets * per_target * examples / variables.examples.size
         what = f"the scores of {examples:,} examples and {targets} targets"
         check_fits(what, needed, self.job.sample.device, "Explain fewer of them per call")
@@ -94,8 +102,7 @@ class Results:
     def _assemble(self, column: _Column, count: int) -> Any:
         keep = self.keep_first_dimension
         if not self.job.inputs.single:
-            # A view would keep, and save, its whole chunk.
-            return [(values if keep else values[0]).clone() for values in column.values]
+            return column.values
         values, positions = join(column.values, dim=1), join(column.positions)
         if self.job.focus is None or self.job.focus.lone:
             dense = _spread(values, positions, count)
@@ -150,15 +157,15 @@ def read_rows(given: Any, name: str, variables: Variables, piece: Piece, start: 
         return value.expand(shape)
 
     if isinstance(given, Real) or (not job.inputs.single and not isinstance(given, Sequence)):
-        return fitted(given, len(piece.rows))
+        return fitted(given, piece.count)
     if not job.inputs.single:
         if len(given) < start + examples.size:
             raise InputError(f"{name} has {len(given)} entries, but there are more graphs")
-        owner = examples.owner(side).split(list(examples.graph.counts(side)))[piece.type]
+        owner = examples.graph.of_type(side, piece.type, examples.owner(side))
         counts = owner.bincount(minlength=examples.size)
         values = torch.cat([fitted(given[start + i], n) for i, n in enumerate(counts.tolist())])
         order = starts_of(counts)[owner] + rank_within(owner, examples.size)
-        return values[order[piece.rows]]
+        return values[piece.pick(order)]
     count, positions = job.sample.counts(side)[piece.type], _positions(variables, piece)
     per_target = torch.as_tensor(of_type(given)).dim() > 1 + len(piece.shape)
     if job.focus is None or not per_target:

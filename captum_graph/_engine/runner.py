@@ -105,11 +105,13 @@ class Runner:
         shared = self.reads_only and graph.copied and not gates
 
         def attempt(deferred: DeferredGathers | None) -> Any:
-            copy, code_gates = private_copy(graph, fields, shared), CodeGates()
-            for field, gate in (gates or {}).items():
-                code_gates.follow(copy.fields[field], gate)
+            copy, code_gates = private_copy(graph, fields, shared), None
+            if gates:
+                code_gates = CodeGates()
+                for field, gate in gates.items():
+                    code_gates.follow(copy.fields[field], gate)
             versions = [value._version for value in copy.fields.values()]
-            output = self.call(copy, links, masks, code_gates if gates else None, deferred)
+            output = self.call(copy, links, masks, code_gates, deferred)
             if shared and versions != [value._version for value in copy.fields.values()]:
                 raise UnsupportedModelError(
                     "the model writes to its input features on some graphs, but not on others: "

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from captum_graph._engine.inputs import as_ids
 from captum_graph.errors import InputError
+from captum_graph.masking.primitives import is_finite
 
 TaskName = Literal["multiclass", "binary", "multilabel", "regression"]
 
@@ -58,7 +59,7 @@ class Task:
             )
         if self.name == "multiclass" and columns < 2:
             raise InputError('task="multiclass" needs a column per class; for one use "binary"')
-        if not outputs.isfinite().all():
+        if not is_finite(outputs):
             raise InputError("the model's output holds NaN or infinity on the unchanged graph")
 
     def choices(self, outputs: Tensor) -> int:

@@ -20,20 +20,20 @@ def find_partners(graph: Graph, undirected: bool | None, live: Tensor | None = N
     if undirected is False or graph.num_edges == 0:
         return edges
     source, target = graph.ends
-    keys, order = (source * graph.num_nodes + target).sort(stable=True)
-    reverse_keys, reverse_order = (target * graph.num_nodes + source).sort(stable=True)
+    keys, order = graph.sorted_edges
+    reverse_keys, reverse_order = source.add(target, alpha=graph.num_nodes).sort(stable=True)
     if torch.equal(keys, reverse_keys):
-        partner = torch.empty_like(edges).index_copy_(0, reverse_order, order)
+        partner = edges.index_copy(0, reverse_order, order)
     else:
         rank = edges - torch.searchsorted(reverse_keys, reverse_keys)
         found = torch.searchsorted(keys, reverse_keys) + rank
         has_reverse = found < torch.searchsorted(keys, reverse_keys, right=True)
         if undirected is None:
-            owner = graph.node_graph[source[reverse_order]]
+            owner = graph.edge_graph[reverse_order]
             directed = owner[~has_reverse].bincount(minlength=graph.num_graphs) > 0
             has_reverse &= ~directed[owner]
         partners = torch.where(has_reverse, order[found * has_reverse], reverse_order)
-        partner = torch.empty_like(edges).index_copy_(0, reverse_order, partners)
+        partner = edges.index_copy(0, reverse_order, partners)
     return partner if live is None else torch.where(live & live[partner], partner, edges)
 
 
@@ -41,6 +41,11 @@ def number_units(partner: Tensor, owner: Tensor, size: int, explained: Tensor | 
     """Each edge's unit within its example, in order of the unit's first edge; -1 if unexplained."""
     edges = torch.arange(len(partner), device=partner.device)
     leads = edges <= partner if explained is None else (edges <= partner) & explained
-    leaders = leads.nonzero().squeeze(1)
-    place = torch.full_like(edges, -1).index_copy_(0, leaders, rank_within(owner[leaders], size))
-    return place[torch.minimum(edges, partner)]
+    if size == 1:
+        place = leads.cumsum(0) - 1
+    else:
+        leaders = leads.nonzero().squeeze(1)
+        place = edges.index_copy(0, leaders, rank_within(owner.index_select(0, leaders), size))
+    if explained is not None:
+        place = torch.where(leads, place, -1)
+    return place.index_select(0, torch.minimum(edges, partner))

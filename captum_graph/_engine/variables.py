@@ -49,8 +49,8 @@ class Piece:
 
     wrt: Wrt
     type: int
-    rows: Tensor
-    """Numbered within the type."""
+    rows: Tensor | None
+    """Numbered within the type; ``None`` for all."""
     owner: Tensor
     """The example of each row."""
     fields: list[Field]
@@ -60,6 +60,14 @@ class Piece:
     @property
     def width(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def count(self) -> int:
+        return self.owner.shape[0]
+
+    def pick(self, values: Tensor) -> Tensor:
+        """The piece's rows, from a row for each node or edge of its type."""
+        return values if self.rows is None else values.index_select(0, self.rows)
 
 
 class Variables:
@@ -73,15 +81,13 @@ class Variables:
         self.pieces = [piece for kind in wrt for piece in self._pieces(kind)]
         self._stretches = [p for p in self.pieces if p.wrt != "edges" or p.type == 0]
         self.sizes = [
-            examples.num_units if piece.wrt == "edges" else len(piece.rows) * piece.width
+            examples.num_units if piece.wrt == "edges" else piece.count * piece.width
             for piece in self._stretches
         ]
 
     def _pieces(self, wrt: Wrt) -> list[Piece]:
-        side, graph, pieces = side_of(wrt), self.examples.graph, []
-        counts = list(graph.counts(side))
-        sources = self.examples.source(side).split(counts)
-        for t, (source, owner) in enumerate(zip(sources, self.examples.owner(side).split(counts))):
+        side, examples, graph, pieces = side_of(wrt), self.examples, self.examples.graph, []
+        for t in range(len(graph.counts(side))):
             fields = [] if wrt == "edges" else feature_fields(self.job, side, t)
             shape: tuple[int, ...] = ()
             if wrt.endswith("features"):
@@ -89,8 +95,11 @@ class Variables:
                     continue
                 shapes = [tuple(graph.fields[field].shape[1:]) for field in fields]
                 shape = shapes[0] if len(fields) == 1 else (sum(map(math.prod, shapes)),)
-            rows = (source >= 0).nonzero().squeeze(1)
-            pieces.append(Piece(wrt, t, rows, owner[rows], fields, shape))
+            rows, owner = None, graph.of_type(side, t, examples.owner(side))
+            if examples.has_context:
+                rows = (graph.of_type(side, t, examples.source(side)) >= 0).nonzero().squeeze(1)
+                owner = owner.index_select(0, rows)
+            pieces.append(Piece(wrt, t, rows, owner, fields, shape))
         if wrt != "edges" and not any(piece.fields for piece in pieces):
             raise InputError(f"wrt={wrt!r}, but the model reads no {side} features from the graph")
         return pieces
@@ -103,7 +112,7 @@ class Variables:
             part = torch.ones(size, dtype=self.job.profile.dtype, device=graph.device)
             if piece.wrt.endswith("features"):
                 columns = [
-                    torch.where(self._codes[f], 1, _matrix(graph.fields[f])[piece.rows]).to(part)
+                    torch.where(self._codes[f], 1, piece.pick(_matrix(graph.fields[f]))).to(part)
                     for f in piece.fields
                 ]
                 part = join(columns, dim=1).flatten()
@@ -141,21 +150,27 @@ class Variables:
         group = self.owner * len(get_args(Wrt)) + self._kind
         return 1 / group.bincount()[group].to(self.inputs.dtype)
 
+    def _split(self, points: Tensor) -> Sequence[Tensor]:
+        return points.split(self.sizes, dim=-1) if len(self.sizes) > 1 else [points]
+
     def tile(self, points: Tensor) -> Tensor:
         """``[copies, variables]`` as one point for ``examples.repeat(copies)``."""
-        return join([part.flatten() for part in points.split(self.sizes, dim=1)])
+        return join([part.flatten() for part in self._split(points)])
 
     def to_rows(self, scores: Tensor, additive: bool) -> list[Tensor]:
         """``[K, variables]`` as ``[K, rows, ...]`` per piece. Tied edges share or split a score."""
         examples, values = self.examples, []
-        for piece, part in zip(self._stretches, scores.split(self.sizes, dim=1)):
+        for piece, part in zip(self._stretches, self._split(scores)):
             if piece.wrt != "edges":
-                values.append(part.reshape(len(scores), len(piece.rows), *piece.shape))
+                values.append(part.reshape(len(scores), piece.count, *piece.shape))
                 continue
             part = part / examples.unit_sizes if additive else part
-            units = examples.edge_unit.split(list(examples.graph.edge_counts))
             values += [
-                part.index_select(1, units[p.type][p.rows]) for p in self.pieces if p.wrt == "edges"
+                part.index_select(
+                    1, p.pick(examples.graph.of_type("edge", p.type, examples.edge_unit))
+                )
+                for p in self.pieces
+                if p.wrt == "edges"
             ]
         return values
 
@@ -177,7 +192,7 @@ class Variables:
         graph, values = self.examples.graph, {"node": on_nodes, "edge": on_edges}
         sides = [side_of(piece.wrt) for piece in self.pieces]
         return self.from_rows(
-            [values[s][p.rows + graph.offsets(s)[p.type]] for s, p in zip(sides, self.pieces)]
+            [p.pick(graph.of_type(s, p.type, values[s])) for s, p in zip(sides, self.pieces)]
         )
 
     def outputs(self, point: Tensor, sanitise: bool = False) -> Tensor:
@@ -185,7 +200,7 @@ class Variables:
         graph, mask = self.examples.graph, None
         fields: dict[Field, Tensor] = {}
         gates: dict[Field, Tensor] = {}
-        parts = point.split(self.sizes) if len(self.sizes) > 1 else [point]
+        parts = self._split(point)
         # Node masks come last, since they scale the features.
         for piece, part in sorted(zip(self._stretches, parts), key=lambda p: p[0].wrt == "nodes"):
             if piece.wrt == "edges":
@@ -193,7 +208,7 @@ class Variables:
                 mask = self.examples.on_edges(part.clamp(min=0) if deleting else part, 1.0)
                 continue
             widths = [math.prod(graph.fields[field].shape[1:]) for field in piece.fields]
-            columns = part.view(len(piece.rows), piece.width)
+            columns = part.view(piece.count, piece.width)
             per_field = (
                 [columns] * len(widths) if piece.wrt == "nodes" else columns.split(widths, 1)
             )
@@ -239,8 +254,8 @@ def _matrix(values: Tensor) -> Tensor:
 
 def _update(old: Tensor, piece: Piece, new: Tensor, columns: Tensor) -> Tensor:
     """``old``, with the piece's rows replaced in the given columns, or scaled by a node mask."""
-    everything = len(piece.rows) == len(old)
-    current = old if everything else old.index_select(0, piece.rows)
+    rows = None if piece.count == len(old) else piece.rows
+    current = old if rows is None else piece.pick(old)
     new = new.to(old.dtype) * current if piece.wrt == "nodes" else new.to(old.dtype)
     new = new if columns.all() else torch.where(columns, new, current)
-    return new if everything else old.index_copy(0, piece.rows, new)
+    return new if rows is None else old.index_copy(0, rows, new)

@@ -108,8 +108,9 @@ def any_link(job: Job, graph: Graph) -> Tensor | None:
 
 @contextmanager
 def tapping(runner: Runner, taps: Sequence[Tap], graph: Graph) -> Iterator[dict[Tap, Tensor]]:
-    """The taps' rows, filled in by a pass on ``graph``. Its output is differentiable in them."""
+    """The taps' rows, filled in by a pass on ``graph``. With gradients on, they get one."""
     rows: dict[Tap, Tensor] = {}
+    gradients = torch.is_grad_enabled()
 
     def heard(module: nn.Module, call: int, output: Any) -> Any:
         for tap in taps:
@@ -117,12 +118,14 @@ def tapping(runner: Runner, taps: Sequence[Tap], graph: Graph) -> Iterator[dict[
                 found = rows_for(output, graph, tap.node_type)
                 if found is None:
                     raise InputError(f"{type(module).__name__} does not return a row per node here")
+                if not gradients:  # A copy, because an in-place activation may follow.
+                    rows[tap] = found.flatten(1).clone()
+                    continue
                 rows[tap] = (
                     found.flatten(1)
                     if found.requires_grad
                     else found.flatten(1).detach().requires_grad_()
                 )
-                # The model goes on with a copy, because an in-place activation may follow.
                 copy = rows[tap].view(found.shape).clone()
                 name = graph.schema.node_types[tap.node_type]
                 output = {**output, name: copy} if isinstance(output, Mapping) else copy
@@ -134,13 +137,12 @@ def tapping(runner: Runner, taps: Sequence[Tap], graph: Graph) -> Iterator[dict[
 
 def stack_types(graph: Graph, parts: Sequence[tuple[int, Tensor]]) -> Tensor:
     """One ``[nodes, width]`` table from ``(node type, rows)`` pairs. Narrow types are padded."""
-    parts = [(node_type, rows.detach()) for node_type, rows in parts]
     tables = [
         join([rows for t, rows in parts if t == node_type] or [parts[0][1].new_zeros(count, 0)], 1)
         for node_type, count in enumerate(graph.node_counts)
     ]
     width = max(table.shape[1] for table in tables)
-    return join([pad(table, width) for table in tables])
+    return join([pad(table, width) for table in tables]).detach()
 
 
 def pad(values: Tensor, width: int) -> Tensor:

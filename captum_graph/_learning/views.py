@@ -38,7 +38,6 @@ class View:
     chunk: Chunk
     table: Tensor
     rows: Tensor | None
-    node_types: Tensor
     ends: Tensor
     units: Tensor
     context: Tensor
@@ -48,6 +47,10 @@ class View:
     @property
     def nodes(self) -> Tensor:
         return self.table if self.rows is None else self.table.index_select(0, self.rows)
+
+    @property
+    def node_types(self) -> Tensor:
+        return self.chunk.examples.graph.node_type
 
     @property
     def node_owner(self) -> Tensor:
@@ -102,8 +105,12 @@ class Viewer:
     def __call__(self, chunk: Chunk) -> View:
         examples = chunk.examples
         graph, whole = examples.graph, examples.whole or examples.graph
-        edges = (examples.edge_place >= 0).nonzero().squeeze(1)
-        ends, rows, flows = graph.ends[:, edges], None, None
+        edges = (examples.edge_place >= 0).nonzero().squeeze(1) if examples.has_context else None
+
+        def explained(values: Tensor) -> Tensor:
+            return values if edges is None else values[..., edges]
+
+        ends, rows, flows = explained(graph.ends), None, None
         if examples.focus is None:
             with tapping(self.job.runner, self.taps, graph) as tapped:
                 examples.remember(self.job.runner.outputs(examples))
@@ -117,23 +124,22 @@ class Viewer:
             context = join([table[rows[focus], :width] for focus in examples.focus], dim=1)
             degrees = whole.in_degrees[rows]
             flows = _walk(examples, ends, degrees.to(table.dtype))
-        structure = [degrees[ends].T.to(table.dtype).log1p()]
+        structure = [degrees.to(table.dtype).log1p().take(ends).T]
         if examples.focus is None:  # A mean over the nodes makes every effect shrink with size.
-            sizes = examples.node_owner.bincount()[examples.edge_owner[edges], None]
-            structure.append(sizes.to(table.dtype).log() - 3)
+            sizes = examples.node_owner.bincount().to(table.dtype).log_().sub_(3)
+            structure.append(sizes.take(explained(examples.edge_owner)).unsqueeze(1))
         if graph.schema.heterogeneous:
-            structure.append(F.one_hot(graph.type_of("edge", edges), len(graph.edge_counts)))
+            structure.append(F.one_hot(explained(graph.edge_type), len(graph.edge_counts)))
         if flows is not None and examples.focus is not None:
             structure += [flows.sqrt(), flows > 0, torch.isin(ends, examples.focus).T]
         return View(
             chunk,
             table,
             rows,
-            graph.node_type,
             ends,
-            examples.edge_unit[edges],
+            explained(examples.edge_unit),
             context,
-            torch.cat([part.to(table.dtype) for part in structure], dim=1),
+            torch.cat(structure, dim=1),
             flows,
         )
 

@@ -21,6 +21,7 @@ from captum_graph._engine.tasks import Goal, Targets, Task, TaskName
 from captum_graph._engine.variables import Variables, Wrt, check_wrt
 from captum_graph._masked_model import MaskedModel
 from captum_graph.errors import InputError, UnsupportedModelError
+from captum_graph.masking.primitives import is_finite
 
 Explain = Callable[[Chunk], Tensor]
 """Scores a chunk's variables: ``[goals, variables]``."""
@@ -134,7 +135,7 @@ class GraphAttribution(Attribution):
         return scores if targets.all else scores[0]
 
     def _checked(self, scores: Tensor) -> Tensor:
-        if not scores.isfinite().all():
+        if not is_finite(scores):
             raise UnsupportedModelError(
                 f"{self.get_name()} met NaN or infinity in the model's output or gradient. Look "
                 "for a square root, a norm or a division at 0 in the model"

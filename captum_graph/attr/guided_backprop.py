@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from captum_graph._engine.chunk import Chunk
 from captum_graph.attr._base import PlainAttribution
 from captum_graph.attr.saliency import gradients_at_inputs
+from captum_graph.errors import UnsupportedModelError
 
 
 class GuidedBackprop(PlainAttribution):
@@ -25,16 +25,28 @@ class GuidedBackprop(PlainAttribution):
     single_pass = True
 
     def _explain(self, chunk: Chunk) -> Tensor:
-        chunk.model()  # The self-checks run first, on the model as it is.
-        with _GuidedReLUs():
-            return gradients_at_inputs(chunk)
+        return gradients_at_inputs(chunk, _guided_relus)
 
 
-class _GuidedReLUs(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func.__name__ in ("relu", "relu_") and result.requires_grad:
-            result.register_hook(Tensor.relu)
-        return result
+@contextmanager
+def _guided_relus(outputs: Tensor) -> Iterator[None]:
+    pending, seen = [outputs.grad_fn], set()
+    with ExitStack() as hooks:
+        while pending:
+            node = pending.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+            if (name := node.name()) == "ReluBackward0":
+                hooks.enter_context(node.register_prehook(_positive))
+            elif "DifferentiableGraph" in name:
+                raise UnsupportedModelError(
+                    "GuidedBackprop cannot find the ReLUs in code that TorchScript has fused: "
+                    "pass the model as it was before torch.jit.script"
+                )
+        yield
+
+
+def _positive(gradients: tuple[Tensor | None]) -> tuple[Tensor | None]:
+    return (None if gradients[0] is None else gradients[0].relu(),)

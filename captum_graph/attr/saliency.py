@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,13 +15,16 @@ from captum_graph._engine.request import Request
 from captum_graph.attr._base import GraphAttribution, WrtArgument
 
 
-def gradients_at_inputs(chunk: Chunk) -> Tensor:
-    """``[goals, variables]``, from one forward pass."""
+def gradients_at_inputs(
+    chunk: Chunk, around: Callable[[Tensor], AbstractContextManager] = nullcontext
+) -> Tensor:
+    """``[goals, variables]``, from one forward pass. Backward passes run in ``around(outputs)``."""
     point = chunk.inputs.clone().requires_grad_()
     outputs = chunk.model()(point)
-    return torch.stack(
-        [chunk.gradient(goal(outputs), point, keep_graph=True) for goal in chunk.goals(outputs)]
-    )
+    with around(outputs):
+        return torch.stack(
+            [chunk.gradient(goal(outputs), point, keep_graph=True) for goal in chunk.goals(outputs)]
+        )
 
 
 class Saliency(GraphAttribution):

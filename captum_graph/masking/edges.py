@@ -8,14 +8,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, wrap_torch_function
 
 from captum_graph.masking import normalisers, reductions, sparse
 from captum_graph.masking.primitives import METADATA, along
 from captum_graph.masking.provenance import FOLLOWED, LOOKUPS, MOVES
 from captum_graph.masking.state import Kind, MaskState
 
+
+@wrap_torch_function(lambda messages, *_: (messages,))
+def _into_bins(messages: Tensor, index: Tensor, ids: Tensor, size: int, how: str) -> Tensor:
+    """One call to the mode, whose rule is several times faster than passing each step through."""
+    out = messages.new_zeros(size, *messages.shape[1:])
+    spread = along(index.long(), 0, messages.dim()).expand_as(messages)
+    return out.scatter_reduce(0, spread, messages, how, include_self=how == "sum")
+
+
 _RULES: dict[str, Callable[..., Any]] = {
+    "_into_bins": reductions.into_bins,
     "scatter": reductions.scatter,
     "scatter_add": reductions.scatter_reduce,
     "scatter_reduce": reductions.scatter_reduce,
@@ -64,12 +74,7 @@ class EdgeMasks(MaskState, TorchFunctionMode):
 
     def reduce(self, messages: Tensor, index: Tensor, ids: Tensor, size: int, how: str) -> Tensor:
         """For backends: ``"sum"``, ``"mean"``, ``"amax"`` or ``"amin"`` of messages into bins."""
-        out = messages.new_zeros(size, *messages.shape[1:])
-        if len(index) == 0:
-            return out
-        index = self.provenance.track(index.long().view(-1), ids)
-        spread = along(index, 0, messages.dim()).expand_as(messages)
-        return out.scatter_reduce(0, spread, messages, how, include_self=how == "sum")
+        return _into_bins(messages, index, ids, size, how)
 
     def softmax(self, logits: Tensor, index: Tensor, ids: Tensor, size: int) -> Tensor:
         """For backends: normalise ``logits`` over the entries that share an index."""

@@ -72,5 +72,4 @@ def weighted_sum(source: Tensor, dim: int, index: Tensor, weights: Tensor, size:
 @wrap_torch_function(lambda values: (values,))  # Deferred rows answer without being gathered.
 def is_finite(values: Tensor) -> bool:
     """Whether all the values are. A sum tells quickly, unless it overflows."""
-    values = values.detach()
-    return math.isfinite(values.sum()) or bool(values.isfinite().all())
+    return math.isfinite(values.sum().item()) or bool(values.isfinite().all())

@@ -133,6 +133,18 @@ def _reduce_integers(
     return out.scatter_reduce(dim, spread, source, reduce, include_self=include_self)
 
 
+def into_bins(
+    state: MaskState, messages: Tensor, index: Tensor, ids: Tensor, size: int, how: str
+) -> Tensor:
+    out = messages.new_zeros(size, *messages.shape[1:])
+    if index.numel() == 0:
+        return out
+    if out.is_floating_point():
+        state.note(out, Kind.ZEROS)
+    summing = how == "sum"
+    return reduce_edges(state, out, 0, index.long(), ids, messages, how, summing, overwrite=summing)
+
+
 def scatter_reduce(
     state: MaskState,
     input: Tensor,
@@ -150,15 +162,25 @@ def scatter_reduce(
     if src.shape != shape:
         src = src[tuple(slice(extent) for extent in shape)]
     line, ids = state.provenance.line(index, dim)
-    across = [each for axis, each in enumerate(zip(shape, input.shape, index.stride())) if axis != dim]
+    across = [
+        each for axis, each in enumerate(zip(shape, input.shape, index.stride())) if axis != dim
+    ]
     repeated = all(own == whole for own, whole, _ in across) and (
         all(stride == 0 or own == 1 for own, _, stride in across)
         or torch.equal(index, along(line, dim, len(shape)).expand_as(index))
     )
     if repeated:
-        return reduce_edges(state, input, dim, line, ids, src, reduce, include_self, index, overwrite)
+        return reduce_edges(
+            state, input, dim, line, ids, src, reduce, include_self, index, overwrite
+        )
     cells = torch.arange(input.numel(), device=index.device).view(input.shape).gather(dim, index)
-    flat = (input.flatten(), 0, cells.flatten(), state.provenance.ids(index).flatten(), src.flatten())
+    flat = (
+        input.flatten(),
+        0,
+        cells.flatten(),
+        state.provenance.ids(index).flatten(),
+        src.flatten(),
+    )
     return reduce_edges(state, *flat, reduce, include_self).view(input.shape)
 
 

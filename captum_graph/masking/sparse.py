@@ -100,7 +100,9 @@ def apply(state: MaskState, func: Callable, args: tuple, kwargs: dict) -> Any:
     return func(*(_weighted(state, value) for value in args), **kwargs)
 
 
-def follow_pointers(state: MaskState, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
+def follow_pointers(
+    state: MaskState, func: Callable, args: tuple, kwargs: dict, result: Any
+) -> None:
     """Pointers that are expanded into an index give one position per entry."""
     if not args or not state.holds_stand_ins:
         return
