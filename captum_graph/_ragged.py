@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,12 +24,33 @@ def expand_ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     return group, steps + (starts - starts_of(counts)).index_select(0, group)
 
 
+def sort_keys(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
+    """``keys.sort(stable=True)``, for int64 from 0 up to ``bound``.
+
+    NumPy sorts values several times faster, so each key carries its position in its low bits.
+    """
+    bits = keys.shape[0].bit_length()
+    if not keys.is_cpu or bits < 11 or bound.bit_length() + bits > 63:
+        return keys.sort(stable=True)
+    values = keys.numpy()
+    if (values[:-1] <= values[1:]).all():
+        return keys, torch.arange(len(values), device=keys.device)
+    packed = np.sort(values << bits | np.arange(len(values)))
+    return torch.from_numpy(packed >> bits), torch.from_numpy(packed & (1 << bits) - 1)
+
+
+def inverse(order: Tensor) -> Tensor:
+    """Where each element stands in a permutation."""
+    steps = torch.arange(order.shape[0], device=order.device)
+    return torch.empty_like(order).scatter_(0, order, steps)
+
+
 def rank_within(group: Tensor, size: int) -> Tensor:
     """How many earlier elements belong to the same one of ``size`` groups."""
     steps = torch.arange(len(group), device=group.device)
     if size == 1:
         return steps
-    ordered, order = group.sort(stable=True)
+    ordered, order = sort_keys(group, size)
     ranks = steps - starts_of(group.bincount(minlength=size)).index_select(0, ordered)
     return torch.empty_like(ranks).index_copy_(0, order, ranks)
 
@@ -42,7 +64,7 @@ class Groups:
     """Looks up the elements that have given keys, in time proportional to the answer."""
 
     def __init__(self, keys: Tensor, size: int, elements: Tensor | None = None) -> None:
-        order = keys.argsort(stable=True)
+        order = sort_keys(keys, size)[1]
         self.elements = order if elements is None else elements[order]
         self.counts = keys.bincount(minlength=size)
         self.starts = starts_of(self.counts)
@@ -50,4 +72,4 @@ class Groups:
     def members(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """For every element of every key: the position in ``keys``, and the element."""
         position, found = expand_ranges(self.starts[keys], self.counts[keys])
-        return position, self.elements[found]
+        return position, self.elements.index_select(0, found)

@@ -44,7 +44,8 @@ def minimise(
     The rate warms up over the first twentieth, and falls to 0 over the second half.
     """
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    optimiser = torch.optim.Adam(parameters, lr=lr, weight_decay=weight_decay, foreach=True)
+    fused = torch.__version__ >= "2.4"  # Before, there was no such kernel for the CPU.
+    optimiser = torch.optim.Adam(parameters, lr=lr, weight_decay=weight_decay, fused=fused)
     if across_ranks:
         loss = nn.parallel.DistributedDataParallel(
             _Objective(network, loss), find_unused_parameters=True

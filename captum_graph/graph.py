@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_graph._ragged import starts_of
+from captum_graph._ragged import sort_keys, starts_of
 
 EdgeType = tuple[str, str, str]
 Fields = dict[str, Tensor]
@@ -128,7 +128,7 @@ class Graph:
     def sorted_edges(self) -> tuple[Tensor, Tensor]:
         """Each ``source * nodes + destination`` in ascending order, and its edge."""
         source, target = self.ends
-        return target.add(source, alpha=self.num_nodes).sort(stable=True)
+        return sort_keys(target.add(source, alpha=self.num_nodes), self.num_nodes**2)
 
     @cached_property
     def edge_graph(self) -> Tensor:

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from captum_graph._ragged import Groups, starts_of
+from captum_graph._ragged import Groups, inverse, starts_of
 from captum_graph.graph import Graph, Side
 
 
@@ -141,7 +141,7 @@ class Examples:
         if graph.schema.heterogeneous:
             order = graph.type_of("node", nodes).argsort(stable=True)
             edge_order = graph.type_of("edge", edges).argsort(stable=True)
-            new_id = order.argsort()
+            new_id = inverse(order)
             nodes, node_owner, edges = nodes[order], node_owner[order], edges[edge_order]
             ends, focus = new_id[ends[:, edge_order]], None if focus is None else new_id[focus]
         origins = [graph.origins[example] for example in chosen.tolist()]
@@ -162,7 +162,7 @@ class Examples:
     @cached_property
     def _node_rank(self) -> Tensor:
         by_owner = self._members["node"]
-        return by_owner.elements.argsort() - by_owner.starts[self.node_owner]
+        return inverse(by_owner.elements) - by_owner.starts.index_select(0, self.node_owner)
 
     def repeat(self, copies: int) -> Examples:
         """All the examples, then all of them again, and so on."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from itertools import chain, islice
 from typing import Any
@@ -63,18 +64,20 @@ class Inputs:
         return natives
 
     def blocks(self, schema: Schema, read: Collection[Field], budget: int) -> Iterator[Graph]:
-        """Unions of consecutive items, each of at least ``budget`` nodes and edges but the last."""
-        backend, pending, cost, position = self.backend, [], 0, 0
+        """Unions of consecutive items, of about ``budget`` nodes and edges, with no small rest."""
+        backend, position = self.backend, 0
+        pending: list[Graph] = []
+        totals = [0]
         for native in self.natives():
             if not isinstance(native, backend.graph_classes):
                 raise InputError(f"inputs mix {type(native).__name__} with other kinds of graph")
-            graph = read_detached(backend, native, schema)
-            pending.append(graph)
-            cost += graph.num_nodes + graph.num_edges
-            if cost >= budget:
-                yield validated_union(pending, read, position)
-                position += sum(graph.num_graphs for graph in pending)
-                pending, cost = [], 0
+            pending.append(graph := read_detached(backend, native, schema))
+            totals.append(totals[-1] + graph.num_nodes + graph.num_edges)
+            if totals[-1] - totals[0] >= 1.5 * budget:
+                count = bisect_left(totals, totals[0] + budget, lo=1)
+                yield (block := validated_union(pending[:count], read, position))
+                position += block.num_graphs
+                del pending[:count], totals[:count]
         if pending:
             yield validated_union(pending, read, position)
 

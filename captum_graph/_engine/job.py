@@ -35,6 +35,8 @@ from captum_graph.graph import Graph
 
 Result = TypeVar("Result")
 
+_LARGEST_BLOCK = 2**22
+
 
 @contextmanager
 def open_job(
@@ -197,11 +199,11 @@ class Job:
             profile.reach[focus_types], profile.context[focus_types] = measured
         return profile.reach[focus_types]
 
-    def blocks(self, budget: int | None = None) -> Iterator[Graph]:
-        """The input's graphs, in unions of about ``budget`` nodes and edges."""
+    def blocks(self, passes: int = 1) -> Iterator[Graph]:
+        """The input's graphs, in unions for about so many passes. With 0, they come one by one."""
         if self.inputs.single:
             return iter([self.sample])
-        budget = 4 * min(self.sizing.budget, 2**20) if budget is None else budget
+        budget = min(passes * self.sizing.budget, _LARGEST_BLOCK)
         return self.inputs.blocks(self.profile.schema, self.profile.read, budget)
 
     def count_examples(self) -> int | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.ties import find_partners, number_units
-from captum_graph._ragged import Groups, starts_of
+from captum_graph._ragged import Groups, inverse, starts_of
 from captum_graph.graph import Graph
 
 
@@ -192,7 +192,7 @@ class Neighbourhoods:
         order = (graph.type_of("node", crop.nodes) * size + crop.owner).argsort(stable=True)
         edge_key = graph.type_of("edge", crop.edges) * size + crop.owner[crop.ends[0]]
         edge_order = edge_key.argsort(stable=True)
-        new_id, owner = order.argsort(), crop.owner[order]
+        new_id, owner = inverse(order), crop.owner[order]
         nodes, edges, place = crop.nodes[order], crop.edges[edge_order], crop.place[edge_order]
         ends = new_id[crop.ends[:, edge_order]]
         return Examples(

@@ -14,7 +14,7 @@ from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import Job
 from captum_graph._engine.memory import check_fits
 from captum_graph._engine.variables import Piece, Variables, Wrt, side_of
-from captum_graph._ragged import rank_within, starts_of
+from captum_graph._ragged import inverse, sort_keys
 from captum_graph.errors import InputError
 from captum_graph.graph import join
 
@@ -68,7 +68,9 @@ class Results:
             values = values.index_select(1, owner.argsort(stable=True))
         counts, keep = owner.bincount(minlength=examples.size).tolist(), self.keep_first_dimension
         # Copies, because a view would keep, and save, its whole chunk.
-        return torch.split_with_sizes_copy(values if keep else values[0], counts, int(keep))
+        return torch.ops.aten.split_with_sizes_copy(
+            values if keep else values[0], counts, int(keep)
+        )
 
     def check_room(self, variables: Variables, targets: int = 1) -> None:
         """Estimate the whole result from the first chunk."""
@@ -133,7 +135,7 @@ def _spread(values: Tensor, positions: Tensor, count: int) -> Tensor:
 def read_rows(given: Any, name: str, variables: Variables, piece: Piece, start: int) -> Tensor:
     """The piece's rows of something shaped like a result, for the examples from ``start`` on."""
     job, examples, side = variables.job, variables.examples, side_of(piece.wrt)
-    like = {"dtype": job.profile.dtype, "device": examples.graph.device}
+    like: Any = {"dtype": job.profile.dtype, "device": examples.graph.device}
 
     def of_type(value: Any) -> Any:
         if not isinstance(value, Mapping):
@@ -144,15 +146,11 @@ def read_rows(given: Any, name: str, variables: Variables, piece: Piece, start: 
         return value[key]
 
     def fitted(value: Any, *shape: int) -> Tensor:
-        value = torch.as_tensor(of_type(value)).detach().to(**like)  # type: ignore[call-overload]
-        shape = (*shape, *piece.shape)
-        if value.is_sparse and value.shape == shape:
+        value, shape = torch.as_tensor(of_type(value), **like), (*shape, *piece.shape)
+        value = value.detach() if value.requires_grad else value
+        if value.shape == shape:
             return value
-        if (
-            value.is_sparse
-            or (value.shape != shape and name == "scores")
-            or not _fits(value, shape)
-        ):
+        if value.is_sparse or name == "scores" or not _fits(value, shape):
             raise InputError(f"{name} has shape {tuple(value.shape)}, but {shape} is needed")
         return value.expand(shape)
 
@@ -164,8 +162,7 @@ def read_rows(given: Any, name: str, variables: Variables, piece: Piece, start: 
         owner = examples.graph.of_type(side, piece.type, examples.owner(side))
         counts = owner.bincount(minlength=examples.size)
         values = torch.cat([fitted(given[start + i], n) for i, n in enumerate(counts.tolist())])
-        order = starts_of(counts)[owner] + rank_within(owner, examples.size)
-        return values[piece.pick(order)]
+        return values.index_select(0, piece.pick(inverse(sort_keys(owner, examples.size)[1])))
     count, positions = job.sample.counts(side)[piece.type], _positions(variables, piece)
     per_target = torch.as_tensor(of_type(given)).dim() > 1 + len(piece.shape)
     if job.focus is None or not per_target:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from captum_graph._ragged import rank_within
+from captum_graph._ragged import rank_within, sort_keys
 from captum_graph.graph import Graph
 
 
@@ -21,7 +21,9 @@ def find_partners(graph: Graph, undirected: bool | None, live: Tensor | None = N
         return edges
     source, target = graph.ends
     keys, order = graph.sorted_edges
-    reverse_keys, reverse_order = source.add(target, alpha=graph.num_nodes).sort(stable=True)
+    reverse_keys, reverse_order = sort_keys(
+        source.add(target, alpha=graph.num_nodes), graph.num_nodes**2
+    )
     if torch.equal(keys, reverse_keys):
         partner = edges.index_copy(0, reverse_order, order)
     else:

@@ -97,14 +97,14 @@ class Course:
     def _examples(self) -> Iterator[Examples]:
         job = self.job
         if job.runner.level == "graph":
-            for block in job.blocks():
+            for block in job.blocks(passes=4):
                 for batch in self._in_batches(job.graphs(block)):
                     yield from job.passes(batch)
             return
         # Each graph gives a few targets in turn, so that all are heard from before the limit.
         share = max(self._wanted // (job.inputs.expected_graphs or 1), 1)
         streams = []
-        for graph in job.blocks(budget=0):
+        for graph in job.blocks(passes=0):
             streams += [self._crops(graph, *choice) for choice in self._targets(graph, share)]
             if len(streams) * share >= 4 * self._wanted:
                 break

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.linalg import multi_dot
 
@@ -80,10 +81,16 @@ class Whiten(nn.Module):
             self.mean[kind] = rows.mean(0)
             self.matrix[kind] = whitening(rows - self.mean[kind])[0]
 
-    def forward(self, values: Tensor, counts: Sequence[int], weight: Tensor) -> Tensor:
+    def project(self, values: Tensor, counts: Sequence[int], weight: Tensor) -> Tensor:
         """Whiten rows that come type by type, ``counts`` of each, and multiply by ``weight.T``."""
-        parts = zip(values.to(weight.dtype).split(list(counts)), self.mean, self.matrix)
-        return join([multi_dot([rows - mean, matrix, weight.T]) for rows, mean, matrix in parts])
+        values = values.to(weight.dtype)
+        parts = values.split(list(counts)) if len(counts) > 1 else [values]
+        return join(
+            [
+                multi_dot([rows - self.mean[kind], self.matrix[kind], weight.T])
+                for kind, rows in enumerate(parts)
+            ]
+        )
 
 
 class EdgeNetwork(nn.Module):
@@ -115,28 +122,38 @@ class EdgeNetwork(nn.Module):
         self.contexts.calibrate(join([view.context for view in views]), join(types))
 
     def forward(self, view: View) -> Tensor:
+        return view.per_unit(self._on_edges(view))
+
+    def _on_edges(self, view: View) -> Tensor:
+        # Layers are applied as functions, since calling a module outweighs a small graph's work.
         counts, whole = view.chunk.examples.graph.node_counts, view.chunk.examples.whole
         if whole is not None and view.rows is not None and len(view.table) < len(view.rows):
-            nodes = self.nodes(view.table, whole.node_counts, self.ends.weight)
+            nodes = self.nodes.project(view.table, whole.node_counts, self.ends.weight)
             nodes = nodes.index_select(0, view.rows)  # The neighbourhoods overlap.
         else:
-            nodes = self.nodes(view.nodes, counts, self.ends.weight)
-        source, target = nodes.chunk(2, dim=1)
-        sizes = [len(view.context) * (t == view.context_types[0]) for t in range(len(counts))]
-        context = (
-            self.contexts(view.context, sizes, self.context.weight[:, 1:])
-            + self.context.weight[:, 0]
-        )
-        target = target + context.index_select(0, view.node_owner)
-        structure = view.structure.to(source.dtype)
+            nodes = self.nodes.project(view.nodes, counts, self.ends.weight)
+        weight = self.context.weight
+        if view.context.shape[1] > 0:
+            sizes = [len(view.context) * (t == view.context_types[0]) for t in range(len(counts))]
+            context = self.contexts.project(view.context, sizes, weight[:, 1:])
+            nodes = nodes + F.pad(context, (len(weight), 0)).index_select(0, view.node_owner)
+        structure = view.structure.to(nodes.dtype)
         # In place, because fresh memory for each edge's vector costs more than the arithmetic.
-        first = self.structure(structure).add_(source.index_select(0, view.ends[0]))
-        first += target.index_select(0, view.ends[1])
-        gate = self.gate(structure).add_(1)
+        first = F.linear(structure, self.structure.weight, weight[:, 0]).add_(view.at_ends(nodes))
+        hidden, (narrow, _, wide) = self.hidden, self.gate
+        gate = F.silu(F.linear(structure, narrow.weight, narrow.bias))
+        gate = F.linear(gate, wide.weight, wide.bias + 1)
         if view.flows is not None:
             gate *= view.flows.sum(1, keepdim=True).sqrt().to(gate.dtype)
-        hidden = first.add_(self.hidden(first.relu()).relu_()) * gate
-        return view.per_unit(hidden)
+        return first.add_(F.linear(first.relu(), hidden.weight, hidden.bias).relu_()) * gate
+
+    def outputs(self, view: View, columns: Tensor) -> Tensor:
+        """``[K, units]``: of each unit's outputs, those in its example's K ``columns``."""
+        weight = self.head.weight
+        if len(weight) > weight.shape[1] // 2:
+            return self.along(view, self(view), F.one_hot(columns, len(weight)))
+        every = view.per_unit(F.linear(self._on_edges(view), weight))
+        return every.T.gather(0, columns.index_select(1, view.unit_owner))
 
     def along(self, view: View, hidden: Tensor, directions: Tensor) -> Tensor:
         """``[K, units]``: each unit's outputs, projected on its example's K ``directions``."""

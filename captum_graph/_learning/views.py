@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import Job
 from captum_graph._engine.variables import feature_fields
 from captum_graph._learning.layers import Tap, any_link, find_taps, pad, stack_types, tapping
+from captum_graph._replay.product import Pattern, multiply
 from captum_graph.graph import Graph, join
 
 WALK_STEPS = 3
@@ -63,6 +65,24 @@ class View:
     @property
     def context_types(self) -> tuple[int, ...]:
         return self.chunk.examples.focus_types or (0,)
+
+    def at_ends(self, nodes: Tensor) -> Tensor:
+        """Per edge, the first half of its source's row plus the second half of its target's."""
+        halves = nodes.view(-1, nodes.shape[1] // 2)
+        if halves.requires_grad:  # A view is trained on many times, so sorting its edges pays.
+            return multiply(self._pattern, halves, halves.new_ones(self._halves.numel()))
+        return F.embedding_bag(self._halves, halves, mode="sum")
+
+    @cached_property
+    def _halves(self) -> Tensor:
+        source, target = 2 * self.ends
+        return torch.stack([source, target + 1], dim=1)
+
+    @cached_property
+    def _pattern(self) -> Pattern:
+        edges = torch.arange(len(self._halves), device=self.ends.device).repeat_interleave(2)
+        nodes = self.chunk.examples.graph.num_nodes
+        return Pattern(edges, self._halves.flatten(), len(self._halves), 2 * nodes, 1)
 
     def per_unit(self, values: Tensor) -> Tensor:
         """Average ``[edges, ...]`` over the directions of each unit."""

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
+from captum_graph._ragged import sort_keys
 from captum_graph.masking.primitives import quiet_sparse
 
 DTYPES = (torch.float32, torch.float64)
@@ -84,7 +85,9 @@ class _Matrix:
     def __init__(self, row: Tensor, column: Tensor, height: int, width: int) -> None:
         self.shape = (height, width)
         shift = width.bit_length()
-        cells, self.cell_of_entry = (row << shift | column).unique(return_inverse=True)
+        keys, order = sort_keys(row << shift | column, height << shift)
+        cells, ranks = keys.unique_consecutive(return_inverse=True)
+        self.cell_of_entry = torch.empty_like(order).scatter_(0, order, ranks)
         self.row, self.column = cells >> shift, cells & (1 << shift) - 1
         self.row_starts = _starts(self.row, height)
         self._zeros: dict[torch.dtype, Tensor] = {}
@@ -92,7 +95,7 @@ class _Matrix:
     @cached_property
     def transposed(self) -> tuple[Tensor, Tensor, Tensor]:
         """Column by column: where each starts, the cells' rows, and the cells."""
-        order = self.column.argsort(stable=True)
+        order = sort_keys(self.column, self.shape[1])[1]
         return _starts(self.column, self.shape[1]), self.row.index_select(0, order), order
 
     def zeros(self, like: Tensor) -> Tensor:

@@ -169,5 +169,4 @@ class PGExplainer(LearnedAttribution):
 
 
 def _logits(network: Any, view: View, targets: Tensor) -> Tensor:
-    directions = nn.functional.one_hot(targets, network.head.out_features)
-    return _OFFSET_RATE * network.offset + network.along(view, network(view), directions)
+    return network.outputs(view, targets).add(network.offset, alpha=_OFFSET_RATE)

@@ -46,7 +46,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "reciprocal": normalisers.reciprocal_rule(torch.reciprocal),
     "rsqrt": normalisers.reciprocal_rule(torch.rsqrt),
 }
-_IN_PLACE = {f"{name}_": rule for name, rule in _RULES.items()} | {
+_IN_PLACE: dict[str, Callable[..., Any]] = {f"{name}_": rule for name, rule in _RULES.items()} | {
     "__setitem__": reductions.index_put
 }
 _SUMS = ("scatter_add_", "index_add_")

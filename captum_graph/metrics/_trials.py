@@ -15,7 +15,7 @@ from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import open_job
 from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.tasks import Goal, Targets, Task, TaskName, check_share
-from captum_graph._ragged import rank_within, share_of
+from captum_graph._ragged import inverse, share_of, sort_keys, starts_of, sum_by
 from captum_graph.errors import InputError
 
 
@@ -44,13 +44,16 @@ class Ranking:
         if scores.isnan().any():
             raise InputError("scores hold NaN")
         self.candidates, self.owner = candidates, owner
-        self.counts = owner[candidates].bincount(minlength=size)
+        self.counts = sum_by(owner, candidates.long(), size)
         order = scores.argsort(descending=True, stable=True)
-        order = order[(~candidates[order]).argsort(stable=True)]
-        self.rank = torch.empty_like(order).index_copy_(0, order, rank_within(owner[order], size))
+        group = 2 * owner + ~candidates
+        order = order.index_select(0, sort_keys(group.index_select(0, order), 2 * size)[1])
+        self.rank = inverse(order) - starts_of(owner.bincount(minlength=size)).index_select(
+            0, owner
+        )
 
     def top(self, budget: Budget) -> Tensor:
-        return self.rank < budget.of(self.counts)[self.owner]
+        return self.rank < budget.of(self.counts).index_select(0, self.owner)
 
 
 @dataclass
