@@ -209,6 +209,15 @@ class Chunk:
                 outputs = model(torch.where(present(some), self.inputs, baseline))
             yield outputs
 
+    def after_deleting(self, deleted: Tensor) -> Tensor:
+        """``[rows, examples, columns]``: the outputs without each row's units, really deleted."""
+        if len(deleted) < _CALLS_WORTH_RECORDING:  # Too few to repay checking a union of copies.
+            return self.deleting_model()(~deleted)
+        batches = self._in_batches(
+            lambda _, copies: self.deleting_model(1, copies), len(deleted), 1
+        )
+        return torch.cat([model(~deleted[some]) for some, model in batches])
+
     def in_batches(self, count: int) -> Iterator[tuple[slice, Model]]:
         """Cover ``count`` points with as few passes as suit the cache.
 

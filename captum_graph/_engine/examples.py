@@ -111,13 +111,14 @@ class Examples:
 
     def without(self, deleted: Tensor) -> Examples:
         """Really delete the edges where ``deleted`` is true."""
-        kept = ~deleted
+        kept = (~deleted).nonzero().squeeze(1)
+        counts = self.multiplicity
         return replace(
             self,
-            graph=self.graph.keep_edges(kept),
-            edge_source=self.edge_source[kept],
-            edge_place=self.edge_place[kept],
-            multiplicity=None if self.multiplicity is None else self.multiplicity[kept],
+            graph=self.graph.keep_edges(~deleted),
+            edge_source=self.edge_source.index_select(0, kept),
+            edge_place=self.edge_place.index_select(0, kept),
+            multiplicity=None if counts is None else counts.index_select(0, kept),
         )
 
     @cached_property

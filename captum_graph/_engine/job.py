@@ -129,7 +129,8 @@ class Job:
                 runner.guard.adopt(module)
         else:
             profiles[key], output = survey(runner, self._probe(sample))
-            self._whole_output = (sample, output) if runner.level == "node" else None
+            if runner.level == "node" or (runner.level == "graph" and sample.num_graphs == 1):
+                self._whole_output = (sample, output)
         return profiles[key]
 
     def _probe(self, graph: Graph) -> Examples:
@@ -236,7 +237,10 @@ class Job:
         partner = find_partners(block, self.subject.undirected, live)
         as_one = self.runner.level == "rows"
         place = number_units(partner, block.edge_graph, 1 if as_one else block.num_graphs, live)
-        return whole_graphs(block, place, as_one, has_context=live is not None)
+        examples = whole_graphs(block, place, as_one, has_context=live is not None)
+        if self._whole_output is not None and self._whole_output[0] is block:
+            examples.remember(self.runner.rows(self._whole_output[1], examples))
+        return examples
 
     def passes(self, examples: Examples) -> Iterator[Examples]:
         """Split examples into parts that the model can run at once."""

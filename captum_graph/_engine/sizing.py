@@ -14,6 +14,9 @@ from captum_graph.errors import TooLargeError
 _CPU_CHUNK_ELEMENTS = 2**21
 """Nodes and edges times the model's width. Beyond it, a layer's tensors fall out of the cache."""
 
+_NARROW = 64
+"""Up to this width, the fixed cost of a pass matters more than the cache."""
+
 _UNLIMITED = 2**62
 
 
@@ -33,6 +36,8 @@ class Sizing:
             # Most rows are only context, which replays leave out. On a wide model, a few targets
             # would not repay a step's fixed cost.
             rows = max(4 * rows, min(8 * rows, 2**16))
+        elif self.profile.width <= _NARROW:
+            rows = max(rows, 2**16)
         if self.internal_batch_size is not None:
             rows = _UNLIMITED
         elif self.device.type == "cuda":

@@ -92,6 +92,8 @@ class Goal:
             logits, column = torch.broadcast_tensors(logits, column)
             column = column[..., :1]
         chosen = logits.gather(-1, column).squeeze(-1)
+        if self.task.name == "multiclass" and logits.shape[-1] == 2:
+            return chosen - logits.gather(-1, 1 - column).squeeze(-1)
         if self.task.name == "multiclass":
             return chosen - logits.scatter(-1, column, -torch.inf).logsumexp(-1)
         return chosen

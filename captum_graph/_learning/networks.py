@@ -74,6 +74,7 @@ class Whiten(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.zeros(types, width))
         self.register_buffer("matrix", torch.zeros(types, width, width))
+        self._last_folded: tuple[tuple, list[tuple[Tensor, Tensor]]] = (), []
 
     def calibrate(self, values: Tensor, types: Tensor) -> None:
         for kind in types.unique().tolist() if values.numel() else ():
@@ -85,12 +86,21 @@ class Whiten(nn.Module):
         """Whiten rows that come type by type, ``counts`` of each, and multiply by ``weight.T``."""
         values = values.to(weight.dtype)
         parts = values.split(list(counts)) if len(counts) > 1 else [values]
-        return join(
-            [
-                multi_dot([rows - self.mean[kind], self.matrix[kind], weight.T])
-                for kind, rows in enumerate(parts)
-            ]
-        )
+        if weight.requires_grad:
+            statistics = zip(parts, self.mean, self.matrix)
+            return join(
+                [multi_dot([rows - mean, each, weight.T]) for rows, mean, each in statistics]
+            )
+        return join([torch.addmm(b, rows, w) for rows, (w, b) in zip(parts, self._folded(weight))])
+
+    def _folded(self, weight: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Per type, whitening and a trained weight as one matrix and one bias."""
+        key = weight.data_ptr(), weight._version, weight.dtype, weight.device
+        if self._last_folded[0] != key:
+            matrices = self.matrix.double() @ weight.double().T  # Autocast leaves doubles alone.
+            biases = -(self.mean.double()[:, None] @ matrices)[:, 0]
+            self._last_folded = key, list(zip(matrices.to(weight), biases.to(weight)))
+        return self._last_folded[1]
 
 
 class EdgeNetwork(nn.Module):

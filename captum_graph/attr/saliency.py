@@ -21,10 +21,9 @@ def gradients_at_inputs(
     """``[goals, variables]``, from one forward pass. Backward passes run in ``around(outputs)``."""
     point = chunk.inputs.clone().requires_grad_()
     outputs = chunk.model()(point)
+    goals = chunk.goals(outputs)
     with around(outputs):
-        return torch.stack(
-            [chunk.gradient(goal(outputs), point, keep_graph=True) for goal in chunk.goals(outputs)]
-        )
+        return torch.stack([chunk.gradient(goal(outputs), point, len(goals) > 1) for goal in goals])
 
 
 class Saliency(GraphAttribution):

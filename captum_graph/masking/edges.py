@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,8 +39,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "sub": normalisers.subtract,
     "exp": normalisers.exponential,
     "pow": normalisers.power,
-    "div": normalisers.reciprocal_rule(torch.div, position=1),
-    "true_divide": normalisers.reciprocal_rule(torch.div, position=1),
+    "div": normalisers.divide,
+    "true_divide": normalisers.divide,
     "__rdiv__": normalisers.reciprocal_rule(Tensor.__rdiv__),
     "reciprocal": normalisers.reciprocal_rule(torch.reciprocal),
     "rsqrt": normalisers.reciprocal_rule(torch.rsqrt),
@@ -49,6 +48,7 @@ _RULES: dict[str, Callable[..., Any]] = {
 _IN_PLACE: dict[str, Callable[..., Any]] = {f"{name}_": rule for name, rule in _RULES.items()} | {
     "__setitem__": reductions.index_put
 }
+_ZEROS = frozenset(["new_zeros", "zeros", "zeros_like"])
 _SUMS = ("scatter_add_", "index_add_")
 _REWRITTEN = {*_RULES, *_IN_PLACE, *sparse.CONSTRUCTORS, "unique", "_set_grad_enabled"}
 _OF_EDGES = [kind for kind in Kind if kind is not Kind.ZEROS]
@@ -101,10 +101,7 @@ class EdgeMasks(MaskState, TorchFunctionMode):
             if result is not NotImplemented:
                 return result
         result = func(*args, **kwargs)
-        if self.scales is not None:
-            self._note_gathered(name, args, result)
-        for observe in _OBSERVERS.get(name, ()):
-            observe(self, func, args, kwargs, result)
+        self._observe(func, name, args, kwargs, result)
         return result
 
     def _rewrite(self, func: Callable, args: tuple, kwargs: dict) -> Any:
@@ -147,8 +144,8 @@ class EdgeMasks(MaskState, TorchFunctionMode):
         copy = tensor.clone() if tensor.is_floating_point() else tensor
         return self.note(copy, note.kind, note.companion) if note else copy
 
-    def _note_gathered(self, name: str, args: tuple, result: Any) -> None:
-        if isinstance(result, Tensor) and result.is_floating_point():
+    def _observe(self, func: Callable, name: str, args: tuple, kwargs: dict, result: Any) -> None:
+        if self.scales is not None and isinstance(result, Tensor) and result.is_floating_point():
             gathers = name in LOOKUPS and args[-1] in self.provenance
             if gathers or (
                 not name.startswith("new_")
@@ -156,22 +153,22 @@ class EdgeMasks(MaskState, TorchFunctionMode):
                 and any(id(value) in self.gathered for value in args)
             ):
                 self.gathered[id(result)] = result
-
-    def _note_zeros(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
-        if result.is_floating_point():
+        if name in FOLLOWED:
+            self.provenance.follow(func, args, kwargs, result)
+            if name == "__getitem__" and type(key := args[1]) is not int:
+                selector = key[-1] if isinstance(key, tuple) and key else key
+                if self.noted(selector, Kind.RUN_STARTS) and args[0] in self.provenance:
+                    self._merge_runs(args[0], selector, result)
+        elif name in _ZEROS and result.is_floating_point():
             self.note(result, Kind.ZEROS)
-
-    def _follow(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
-        self.provenance.follow(func, args, kwargs, result)
-
-    def _note_run_starts(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
-        if len(args) == 2 and _are_neighbours(*args):
+        elif name in ("gt", "ne") and len(args) == 2 and _are_neighbours(*args):
             self.note(result, Kind.RUN_STARTS)
-
-    def _follow_runs(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
-        selector = args[1][-1] if isinstance(args[1], tuple) and args[1] else args[1]
-        if self.noted(selector, Kind.RUN_STARTS) and args[0] in self.provenance:
-            self._merge_runs(args[0], selector, result)
+        if not args:
+            return
+        if name in normalisers.CARRIERS and (id(args[0]) in self._notes or name == "detach"):
+            normalisers.carry(self, func, args, kwargs, result)
+        if self.holds_stand_ins and name in sparse.POINTER_CARRIERS:
+            sparse.follow_pointers(self, name, args, result)
 
     def _merge_runs(self, index: Tensor, starts: Tensor, result: Tensor) -> None:
         """``index[..., starts]`` keeps one of each run of duplicates, which stands for them all."""
@@ -213,21 +210,6 @@ class EdgeMasks(MaskState, TorchFunctionMode):
         if name not in normalisers.FLOAT_CASTS:
             twin = self.__torch_function__(func, (), (*soft, *args[operands:]), kwargs)
         return self.note(result, Kind.COUNT, lambda: twin)
-
-
-_OBSERVED: dict[Callable[..., None], Collection[str]] = {
-    EdgeMasks._note_zeros: ("new_zeros", "zeros", "zeros_like"),
-    EdgeMasks._follow: FOLLOWED,
-    normalisers.carry: normalisers.CARRIERS,
-    sparse.follow_pointers: ("detach", "diff", "long", "repeat_interleave", "view"),
-    EdgeMasks._note_run_starts: ("gt", "ne"),
-    EdgeMasks._follow_runs: ("__getitem__",),
-}
-_OBSERVERS = {
-    name: [observe for observe, names in _OBSERVED.items() if name in names]
-    for name in chain(*_OBSERVED.values())
-}
-"""What is told the result of each operation that no rule has replaced."""
 
 
 def _are_neighbours(later: Any, earlier: Any) -> bool:

@@ -25,7 +25,9 @@ FLOAT_CASTS = frozenset(["double", "float", "half", "bfloat16", "to", "type", "t
 CARRIERS = MOVES | FLOAT_CASTS | {"add", "clone", "contiguous", "detach", "mul", "sqrt", "sub"}
 
 
-def reciprocal_rule(operation: Callable[..., Tensor], position: int = 0) -> Callable[..., Any]:
+def reciprocal_rule(
+    operation: Callable[..., Tensor], position: int = 0, saves_result: bool = True
+) -> Callable[..., Any]:
     """A rule for ``operation``, which divides by its argument at ``position``."""
 
     def rule(state: MaskState, *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +37,7 @@ def reciprocal_rule(operation: Callable[..., Tensor], position: int = 0) -> Call
         present = note.companion()
         if present is None:
             # Models overwrite this result, which never needed a gradient before.
-            return operation(*args, **kwargs).clone()
+            return operation(*args, **kwargs).clone() if saves_result else NotImplemented
         gone = present == 0
         whole = torch.where(gone, 1.0, args[position] / torch.where(gone, 1.0, present))
         return operation(*args[:position], whole, *args[position + 1 :], **kwargs) * present
@@ -43,13 +45,14 @@ def reciprocal_rule(operation: Callable[..., Tensor], position: int = 0) -> Call
     return rule
 
 
+divide = reciprocal_rule(torch.div, position=1, saves_result=False)
+_negative_power = reciprocal_rule(torch.pow, saves_result=False)
+
+
 def power(state: MaskState, input: Any, exponent: Any) -> Any:
     if isinstance(exponent, Tensor) or exponent >= 0:
         return NotImplemented
-    note = state.noted(input, Kind.TOTAL)
-    if note is None or note.companion() is None:
-        return NotImplemented
-    return reciprocal_rule(torch.pow)(state, input, exponent)
+    return _negative_power(state, input, exponent)
 
 
 def clamp(state: MaskState, input: Tensor, min: Any = None, max: Any = None) -> Any:
@@ -79,13 +82,12 @@ def exponential(state: MaskState, input: Tensor) -> Any:
 def carry(state: MaskState, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
     """Pass a total's or a maximum's note on to a tensor that is still that, rearranged."""
     name = func.__name__
-    note = state.noted(args[0], Kind.TOTAL, Kind.PEAK) if args else None
-    if note is None and name != "detach":
-        return
     if not isinstance(result, Tensor) or not result.is_floating_point():
         return
+    note = state.noted(args[0], Kind.TOTAL, Kind.PEAK)
     if note is None:
-        state.note(result, Kind.DETACHED)
+        if name == "detach":
+            state.note(result, Kind.DETACHED)
         return
     other = args[1] if len(args) > 1 else None
     if name == "sub" or (name == "add" and not (isinstance(other, float) and other < _EPSILON)):

@@ -43,6 +43,7 @@ class Provenance:
     def __init__(self) -> None:
         # Holding the tensor keeps its id() from being reused.
         self.entries: dict[int, Entry] = {}
+        self._joined: dict[tuple, tuple[Tensor, list[Tensor]]] = {}
 
     def __contains__(self, value: Any) -> bool:
         return id(value) in self.entries
@@ -119,22 +120,35 @@ class Provenance:
             part.shape[:-1] == result.shape[:-1] and (entry is None or entry.axis == last)
             for part, entry in zip(parts, entries)
         ):
-            known = next(filter(None, entries)).ids
-            lines = [e.ids if e else known.new_zeros(p.shape[-1]) for p, e in zip(parts, entries)]
-            self.track(result, torch.cat(lines))
+            lines = [entry.ids if entry else part.shape[-1] for part, entry in zip(parts, entries)]
+            self.track(result, self._end_to_end(lines))
         else:
             self.track(result, func([self.ids(part) for part in parts], *args, **kwargs))
 
+    def _end_to_end(self, lines: list[Any]) -> Tensor:
+        """Join vectors of ids, and counts of zeros. Layers that add the same loops get the same."""
+        key = tuple([(line,) if type(line) is int else id(line) for line in lines])
+        if key not in self._joined:
+            like = next(line for line in lines if type(line) is not int)
+            parts = [like.new_zeros(line) if type(line) is int else line for line in lines]
+            self._joined[key] = torch.cat(parts), parts
+        return self._joined[key][0]
+
     def _follow_move(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
+        entry, name = self.entries[id(args[0])], func.__name__
         parts = result if isinstance(result, tuple) else (result,)
         if not parts or not isinstance(parts[0], Tensor) or result is args[0]:
             return
-        entry, name = self.entries[id(args[0])], func.__name__
-        views = [entry.viewed_as(part) for part in parts]
-        if None not in views:
-            self.entries.update(zip(map(id, parts), views))  # type: ignore[arg-type]
-        elif entry.axis == 1 and (columns := _chosen_columns(name, args)) is not None:
-            self.track(result, entry.ids[columns])
+        of_columns = entry.axis == 1 and args[0].dim() == 2
+        key = args[1] if name == "__getitem__" else None
+        if of_columns and (type(key) is int or (name == "unbind" and not (args[1:] or kwargs))):
+            for row in parts:
+                self.entries[id(row)] = Entry(row, entry.ids, 0)
+        elif of_columns and (columns := _chosen_columns(key)) is not None:
+            kept_all = columns.dtype == torch.bool and result.shape == args[0].shape
+            self.track(result, entry.ids if kept_all else entry.ids[columns])
+        elif parts[0] is result and (view := entry.viewed_as(result)) is not None:
+            self.entries[id(result)] = view
         else:
             # Ids may be laid out differently from their tensor.
             moved = _ANY_LAYOUT.get(name, func)(self.ids(args[0]), *args[1:], **kwargs)
@@ -186,10 +200,9 @@ class Entry:
         return Entry(view, self.ids, axes.index(line), tensor if len(shape) == 1 else self.vector)
 
 
-def _chosen_columns(name: str, args: tuple) -> Tensor | None:
+def _chosen_columns(key: Any) -> Tensor | None:
     """The vector in ``matrix[:, vector]``."""
-    key = args[-1]
-    if name != "__getitem__" or args[0].dim() != 2 or type(key) is not tuple or len(key) != 2:
+    if type(key) is not tuple or len(key) != 2:
         return None
     rows, columns = key
     all_rows = type(rows) is slice and rows == slice(None)

@@ -22,6 +22,7 @@ CONSTRUCTORS = {
     "sparse_csr_tensor": ("crow_indices", "col_indices", "values"),
     "sparse_csc_tensor": ("ccol_indices", "row_indices", "values"),
 }
+POINTER_CARRIERS = frozenset(["detach", "diff", "long", "repeat_interleave", "view"])
 _LAYOUTS = {
     "coalesce": torch.sparse_coo,
     "to_sparse": torch.sparse_coo,
@@ -100,13 +101,8 @@ def apply(state: MaskState, func: Callable, args: tuple, kwargs: dict) -> Any:
     return func(*(_weighted(state, value) for value in args), **kwargs)
 
 
-def follow_pointers(
-    state: MaskState, func: Callable, args: tuple, kwargs: dict, result: Any
-) -> None:
+def follow_pointers(state: MaskState, name: str, args: tuple, result: Any) -> None:
     """Pointers that are expanded into an index give one position per entry."""
-    if not args or not state.holds_stand_ins:
-        return
-    name = func.__name__
     note = state.noted(args[:2][-1] if name == "repeat_interleave" else args[0], Kind.POINTERS)
     if note is not None and name != "repeat_interleave":
         state.note(result, Kind.POINTERS, note.companion)

@@ -76,7 +76,7 @@ class Trial:
 
     def drops(self, deleted: Tensor) -> Tensor:
         """The fall in the target's probability for each ``[..., units]`` deletion."""
-        outputs = self.chunk.deleting_model()(~deleted.flatten(0, -2))
+        outputs = self.chunk.after_deleting(deleted.flatten(0, -2))
         before = self.goal(self.chunk.outputs)
         after = self.goal(outputs).unflatten(0, deleted.shape[:-1])
         if self.goal.is_regression:
