@@ -62,14 +62,15 @@ class DGLBackend(Backend):
             except KeyError:
                 label = schema.label(field)
                 raise InputError(f"a graph lacks the field {label} of the first one") from None
-        graphs, batch = native.batch_size, None
+        # Asking a lone graph for its batch size would make it a table of counts.
+        graphs, batch = 1 if native._batch_num_nodes is None else native.batch_size, None
         if graphs > 1:
             counts = (native.batch_num_nodes(key).long() for key in schema.node_types)
             batch = torch.cat([torch.repeat_interleave(count) for count in counts])
         relations = map(native.get_etype_id, schema.edge_types)
         return Graph(
             schema,
-            tuple(map(native.num_nodes, schema.node_types)),
+            tuple([_frame(native, "node", key).num_rows for key in schema.node_types]),
             tuple([_edge_index(native._graph, t) for t in relations]),
             fields,
             [(native, position) for position in range(graphs)],
@@ -153,11 +154,15 @@ def _edge_index(index: Any, relation: int) -> Tensor:
     """A model may read its own graph during a pass, and masks must follow those edges too."""
     followed = isinstance(index, FollowedIndex)
     ends = index.edges(relation, "eid")[:2] if followed else ends_of(index, relation)
-    return torch.stack(ends).long()
+    joined = torch.stack(ends)
+    return joined if joined.dtype is torch.long else joined.long()
 
 
 def _frame(native: Any, side: Side, key: Any) -> Any:
-    return (native.nodes if side == "node" else native.edges)[key].data
+    """The table behind ``native.nodes[key].data``, which is several times quicker to reach."""
+    if side == "node":
+        return native._node_frames[native.get_ntype_id(key)]
+    return native._edge_frames[native.get_etype_id(key)]
 
 
 def _itself(native: Any) -> Any:

@@ -130,7 +130,7 @@ class Chunk:
         if calls < _CALLS_WORTH_RECORDING or job.profile.replayable is False:
             return plain
         if (copies, sanitise) not in self._tapes:
-            self._tapes[copies, sanitise] = self._record(plain, self._repeated(copies).inputs)
+            self._tapes[copies, sanitise] = self._record(plain, copies)
         return self._tapes[copies, sanitise] or plain
 
     def weighted_model(self) -> Model:
@@ -182,16 +182,17 @@ class Chunk:
             )
         return self._copies[copies]
 
-    def _record(self, model: Model, point: Tensor) -> Tape | None:
-        profile = self.job.profile
-        tape = record(model, point) if len(point) > 0 else None
+    def _record(self, model: Model, copies: int) -> Tape | None:
+        profile, point = self.job.profile, self.variables.tile(self.inputs.expand(copies, -1))
+        # Recorded at another point, so that the model's own outputs can put the tape to the test.
+        other = point * checks.chance(len(point), 0, point.device).to(point.dtype)
+        tape = record(model, other) if len(point) > 0 else None
         if tape is None:
             return None
         tape = optimise(tape)
         if profile.replayable is None:
-            other = point * checks.chance(len(point), 0, point.device).to(point.dtype)
             with torch.no_grad():
-                profile.replayable = agree(tape(other), model(other))
+                profile.replayable = agree(tape(point), self.outputs.repeat(copies, 1))
         return tape if profile.replayable else None
 
     def switches(

@@ -184,7 +184,9 @@ class Job:
     def copies(self, examples: Examples, wanted: int) -> int:
         """How many copies of these examples should share a pass."""
         room = min(
-            self.sizing.budget // max(examples.cost, 1), self.sizing.most // examples.size, wanted
+            self.sizing.budget_of_copies // max(examples.cost, 1),
+            self.sizing.most // examples.size,
+            wanted,
         )
         if room < 2 or not checks.check_unions(self.runner, self.profile, examples):
             return 1

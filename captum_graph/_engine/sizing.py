@@ -15,7 +15,7 @@ _CPU_CHUNK_ELEMENTS = 2**21
 """Nodes and edges times the model's width. Beyond it, a layer's tensors fall out of the cache."""
 
 _NARROW = 64
-"""Up to this width, the fixed cost of a pass matters more than the cache."""
+"""Up to this width, the fixed cost of a pass is worth twice as many elements."""
 
 _UNLIMITED = 2**62
 
@@ -31,13 +31,20 @@ class Sizing:
     @property
     def budget(self) -> int:
         """The nodes and edges in one pass."""
-        rows = _CPU_CHUNK_ELEMENTS // self.profile.width
+        narrow = self.profile.width <= _NARROW and not self.crops
+        return self._rows(_CPU_CHUNK_ELEMENTS * (1 + narrow))
+
+    @property
+    def budget_of_copies(self) -> int:
+        """Likewise for copies of the examples, which are not worth leaving the cache for."""
+        return self._rows(_CPU_CHUNK_ELEMENTS)
+
+    def _rows(self, elements: int) -> int:
+        rows = elements // self.profile.width
         if self.crops:
             # Most rows are only context, which replays leave out. On a wide model, a few targets
             # would not repay a step's fixed cost.
             rows = max(4 * rows, min(8 * rows, 2**16))
-        elif self.profile.width <= _NARROW:
-            rows = max(rows, 2**16)
         if self.internal_batch_size is not None:
             rows = _UNLIMITED
         elif self.device.type == "cuda":

@@ -13,15 +13,26 @@ from torch import Tensor
 
 from captum_graph._ragged import Groups
 
+_SCATTERED_FROM = 16
+"""The width from which torch's scatter has a vectorised kernel."""
+
 
 class Bins(Groups):
     def __init__(self, index: Tensor, size: int) -> None:
         super().__init__(index, size)
         self.index = index
 
-    def reduce(self, rows: Tensor, mode: str) -> Tensor:
-        """The ``"sum"`` or ``"max"`` of each bin's rows, without a gradient. An empty bin has 0."""
-        return F.embedding_bag(self.elements, rows.detach().contiguous(), self.starts, mode=mode)
+    def sum(self, rows: Tensor) -> Tensor:
+        """Of each bin's rows, without a gradient."""
+        return F.embedding_bag(self.elements, rows.detach().contiguous(), self.starts, mode="sum")
+
+    def extreme(self, start: Tensor, rows: Tensor, how: str) -> Tensor:
+        """The ``"amax"`` or ``"amin"`` of each bin's rows and its row of ``start``."""
+        if rows.shape[1] >= _SCATTERED_FROM:
+            return start.scatter_reduce(0, self.index[:, None].expand_as(rows), rows, how)
+        ordered = rows.index_select(0, self.elements)
+        found = torch.segment_reduce(ordered, how[1:], lengths=self.counts, unsafe=True)
+        return found.maximum(start) if how == "amax" else found.minimum(start)
 
 
 class _Move(torch.autograd.Function):
@@ -30,16 +41,38 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, bins: Bins, to_rows: bool) -> Tensor:
         ctx.bins, ctx.to_rows = bins, to_rows
-        return values.index_select(0, bins.index) if to_rows else bins.reduce(values, "sum")
+        return values.index_select(0, bins.index) if to_rows else bins.sum(values)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _Move.apply(gradient, ctx.bins, not ctx.to_rows), None, None
 
 
+class _Extreme(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, bins: Bins, how: str, start: Tensor, out: Tensor) -> Tensor:
+        ctx.bins, found = bins, bins.extreme(start, rows, how)
+        ctx.save_for_backward(rows, found, out)
+        return found
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        bins, (rows, found, out) = ctx.bins, (each.detach() for each in ctx.saved_tensors)
+        # Compared in place, since torch's kernels for booleans are several times slower.
+        wins = found.index_select(0, bins.index).eq_(rows)
+        # As in torch, ties share the gradient, and `out` takes a share even if it was left out.
+        winners = bins.sum(wins).add_(found.clone().eq_(out))
+        return wins.mul_(gather(bins, gradient / winners)), None, None, None, None
+
+
+def extreme(bins: Bins, rows: Tensor, how: str, start: Tensor, out: Tensor) -> Tensor:
+    """``out.scatter_reduce``. ``start`` is ``out``, without the rows that are left out."""
+    return _Extreme.apply(rows, bins, how, start, out)
+
+
 def gather(bins: Bins, table: Tensor) -> Tensor:
     return _Move.apply(table, bins, True)
 
 
-def scatter_sum(bins: Bins, rows: Tensor, weights: Tensor) -> Tensor:
-    return _Move.apply(rows * weights[:, None], bins, False)
+def scatter_sum(bins: Bins, rows: Tensor) -> Tensor:
+    return _Move.apply(rows, bins, False)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from captum_graph._replay.bins import Bins, gather, scatter_sum
-from captum_graph._replay.product import DTYPES, Patterns, aggregate
-from captum_graph._replay.tape import Step, is_position_vector, row_index
+from captum_graph._replay.product import DTYPES, Patterns, aggregate, dots
+from captum_graph._replay.tape import Step, is_position_vector, summed_channels
 from captum_graph.masking.primitives import weighted_sum
 
 
@@ -30,17 +30,15 @@ class Fusion:
 
     def __init__(self) -> None:
         self._patterns = Patterns()
-        self._known_bins: list[Bins] = []
 
     def __call__(self, step: Step) -> Step:
         if step.func is not weighted_sum or step.dtype not in DTYPES:
-            return _absorb_scale(step) or step
+            return _absorb_scale(step) or self._dots(step) or self._pair(step) or step
         messages, dim, index, weights, size = step.args
         if dim != 0 or len(step.shape) < 2 or step.shape[-1] < 2 or 0 in messages.shape:
             return step
         if len(step.shape) == 2 and isinstance(messages, Step) and messages.name == "exp":
-            # A softmax's denominator has a column per head, too few for a sparse product.
-            return step.like(scatter_sum, self._bins(index, size), messages, weights)
+            return step  # A softmax's denominator has a column per head, too few for a product.
         factors = []
         while (scaled := _split_scale(messages)) is not None:
             messages, factor = scaled
@@ -52,40 +50,70 @@ class Fusion:
             if scaled is not None and _is_cheaper_per_edge(scaled[1], table, column):
                 table, own = scaled[0], [*own, _per_edge(scaled[1], column)]
             pattern = self._patterns.of(index, column, size, tuple(table.shape))
-            products.append(step.like(aggregate, pattern, table, weights, *own))
+            each = weights
+            if len(table.shape) == 3 and isinstance(weights, Step):
+                each = per_head(weights, pattern.heads)
+            products.append(step.like(aggregate, pattern, table, each, *own))
         return products[0] if len(products) == 1 else step.like(torch.add, *products)
 
-    def of_the_rest(self, step: Step) -> Step:
-        """Gathers and maxima of matrices that no product took over, on sorted bins."""
-        if len(step.shape) != 2 or step.dtype not in DTYPES or min(step.shape) < 2:
-            return step
-        if (found := _as_lookup(step)) is not None and isinstance(found[0], Step):
-            return step.like(gather, self._bins(found[1], found[0].shape[0]), found[0])
-        if step.name == "scatter_reduce" and step.args[1::3] == (0, "amax"):
-            out, _, index, rows, _ = step.args
-            fresh = (
-                isinstance(out, Tensor) and not out.any() and step.kwargs == {"include_self": False}
-            )
-            bins = row_index(index, rows) if fresh and _is_detached(rows) else None
-            if bins is not None and rows.shape == (len(bins), step.shape[1]):
-                return step.like(Bins.reduce, self._bins(bins, step.shape[0]), rows, "max")
-        return step
+    def _pair(self, step: Step) -> Step | None:
+        """Attention's ``linear(x, a)[index] + linear(x, b)[column]``, with one projection."""
+        if step.name != "add" or step.kwargs or step.dtype not in DTYPES or 0 in step.shape:
+            return None
+        found = [as_lookup(each) for each in step.args if isinstance(each, Step)]
+        tables = [_unsqueezed(each[0]) for each in found if each is not None]
+        if len(tables) < 2 or not all(_is_plain_linear(table, step) for table in tables):
+            return None
+        (rows, first), (others, second) = (table.args for table in tables)
+        if rows is not others or not all(_is_like(each, step) for each in step.args):
+            return None
+        count, heads = tables[0].shape
+        both = Step(
+            F.linear, (rows, torch.cat([first, second])), {}, (count, 2 * heads), step.dtype
+        )
+        halves = Step(
+            Tensor.reshape, (both, (2 * count, heads)), {}, (2 * count, heads), step.dtype
+        )
+        column = torch.cat([2 * each[1] + half for half, each in enumerate(found) if each])
+        edges = torch.arange(step.shape[0], device=column.device).repeat(2)
+        pattern = self._patterns.of(edges, column, step.shape[0], halves.shape)
+        ones = first.new_ones(len(column))
+        total = Step(aggregate, (pattern, halves, ones), {}, step.shape[:2], step.dtype)
+        return step.like(Tensor.reshape, total, step.shape)
 
-    def _bins(self, index: Tensor, size: int) -> Bins:
-        for known in self._known_bins:
-            if len(known.counts) == size and torch.equal(known.index, index):
-                return known
-        self._known_bins.append(Bins(index, size))
-        return self._known_bins[-1]
+    def _dots(self, step: Step) -> Step | None:
+        """Attention's ``(queries[index] * keys[column]).sum(-1)``, without the gathered rows."""
+        product = summed_channels(step)
+        if product is None or step.dtype not in DTYPES or product.shape[-1] < 2:
+            return None
+        found = [
+            as_lookup(each)
+            for each in product.args
+            if isinstance(each, Step) and _is_like(each, product)
+        ]
+        if len(found) < 2 or found[0] is None or found[1] is None or 0 in product.shape:
+            return None
+        (queries, index), (keys, column) = found[0], found[1]
+        pattern = self._patterns.of(index, column, queries.shape[0], tuple(keys.shape))
+        return step.like(dots, pattern, queries, keys)
 
 
-def _is_detached(value: Any, depth: int = 3) -> bool:
-    """Whether no gradient flows back from the value, as from the stabiliser of a softmax."""
-    if not isinstance(value, Step) or value.name == "detach":
-        return True
-    return (
-        depth > 0 and bool(value.args) and all(_is_detached(s, depth - 1) for s in value.sources())
-    )
+def _unsqueezed(table: Any) -> Any:
+    return table.args[0] if isinstance(table, Step) and table.name == "unsqueeze" else table
+
+
+def _is_plain_linear(table: Any, rows: Step) -> bool:
+    """Whether a constant matrix made the table, whose rows are as wide as ``rows``."""
+    if (
+        not isinstance(table, Step)
+        or table.name != "linear"
+        or len(table.args) != 2
+        or table.kwargs
+    ):
+        return False
+    weight = table.args[1]
+    constant = isinstance(weight, Tensor) and weight.dtype == rows.dtype
+    return constant and table.shape[1:] == rows.shape[1:2] and rows.shape[2:] in ((), (1,))
 
 
 def _absorb_scale(step: Step) -> Step | None:
@@ -118,6 +146,15 @@ def _per_edge(factor: Step, index: Tensor) -> Step:
     return Step(Tensor.unsqueeze, (gathered, 1), {}, (len(index), 1), factor.dtype)
 
 
+def per_head(weights: Any, heads: int) -> Step:
+    """``[edges, heads]``. Broadcasting over a few columns is slow, and layers share this copy."""
+    return Step(_repeated, (weights, heads), {}, (weights.shape[0], heads), weights.dtype)
+
+
+def _repeated(weights: Tensor, heads: int) -> Tensor:
+    return weights[:, None].expand(-1, heads).contiguous()
+
+
 def is_uniform(factor: Any) -> bool:
     """Whether a factor is the same for all channels."""
     return not isinstance(factor, (Step, Tensor)) or factor.shape[-1:] in ((), (1,))
@@ -143,13 +180,13 @@ def _tables(messages: Any, device: torch.device) -> list[tuple[Any, Tensor]]:
     """Tables and their rows that add up to the messages: a neighbour's, and perhaps a bond's."""
     is_sum = isinstance(messages, Step) and messages.name == "add" and not messages.kwargs
     if is_sum and all(_is_like(term, messages) for term in messages.args):
-        found = [lookup for lookup in map(_as_lookup, messages.args) if lookup is not None]
+        found = [lookup for lookup in map(as_lookup, messages.args) if lookup is not None]
         if len(found) == 2:
             return found
-    return [_as_lookup(messages) or (messages, torch.arange(messages.shape[0], device=device))]
+    return [as_lookup(messages) or (messages, torch.arange(messages.shape[0], device=device))]
 
 
-def _as_lookup(messages: Any) -> tuple[Any, Tensor] | None:
+def as_lookup(messages: Any) -> tuple[Any, Tensor] | None:
     if isinstance(messages, Tensor):
         return _distinct_rows(messages)
     if messages.name == "index_select" and len(messages.args) == 3:

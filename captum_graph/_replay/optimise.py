@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from captum_graph._replay.binning import Binning
 from captum_graph._replay.fusion import Fusion, unfused
 from captum_graph._replay.product import aggregate, cell_values, multiply
-from captum_graph._replay.projections import project_first, project_last
+from captum_graph._replay.projections import fold_batch_norm, project_first, project_last
 from captum_graph._replay.prune import prune
 from captum_graph._replay.tape import (
     Step,
@@ -21,6 +22,7 @@ from captum_graph._replay.tape import (
     is_position_vector,
     leaves,
     map_leaves,
+    summed_channels,
     summing_index,
 )
 from captum_graph.masking.primitives import weighted_sum
@@ -30,8 +32,8 @@ def optimise(tape: Tape) -> Tape:
     rewrite: Callable[[Step], Any]
     for rewrite in (unfused, _simplify, project_first, _Sharing()):
         tape = tape.rewritten(rewrite)
-    tape, fusion = prune(tape), Fusion()
-    for rewrite in (fusion, project_last, _fold, fusion.of_the_rest, _SharingCells()):
+    tape = prune(tape)
+    for rewrite in (Fusion(), project_last, _fold, _tidy, Binning(), _SharingCells()):
         tape = tape.rewritten(rewrite)
     return _in_place(tape)
 
@@ -39,6 +41,28 @@ def optimise(tape: Tape) -> Tape:
 def _fold(step: Step) -> Any:
     """Compute once the gathers and projections of constants that no sparse product took over."""
     return step if step.sources() else step.func(*step.args, **step.kwargs)
+
+
+def _tidy(step: Step) -> Step:
+    """What pays only once the products and constants are known."""
+    step = project_first(step)
+    return _merge_constants(step) or step
+
+
+def _merge_constants(step: Step) -> Step | None:
+    """``(rows + a) + b`` as one addition."""
+    outer = _plus_constant(step)
+    inner = outer and _plus_constant(outer[0])
+    return step.like(torch.add, inner[0], inner[1] + outer[1]) if outer and inner else None
+
+
+def _plus_constant(step: Step) -> tuple[Step, Tensor] | None:
+    if step.name == "add" and len(step.args) == 2 and not step.kwargs:
+        for rows, constant in (step.args, step.args[::-1]):
+            if isinstance(rows, Step) and isinstance(constant, Tensor):
+                alike = rows.shape == step.shape and rows.dtype == constant.dtype == step.dtype
+                return (rows, constant) if alike else None
+    return None
 
 
 def _simplify(step: Step) -> Step:
@@ -56,7 +80,7 @@ def _simplify(step: Step) -> Step:
     if name in ("mul", "div") and expanded and args[0].shape == step.shape:
         # PyG spreads a mean's count over the channels, which broadcasting does for free.
         return replace(step, args=(args[0], args[1].args[0]))
-    if name in ("view", "reshape") and not isinstance(args[-1], torch.dtype):
+    if name in ("view", "reshape", "flatten") and not isinstance(args[-1], torch.dtype):
         if args[0].shape == step.shape:
             return args[0]
         # Other rewrites may change a layout.
@@ -68,20 +92,18 @@ def _simplify(step: Step) -> Step:
         ones = torch.ones(len(bins), dtype=step.dtype, device=bins.device)
         total = step.like(weighted_sum, args[3], 0, bins, ones, step.shape[0])
         return _simplify(step.like(torch.add, args[0], total))
-    return _per_head_products(step) or step
+    return _per_head_products(step) or fold_batch_norm(step) or step
 
 
 def _per_head_products(step: Step) -> Step | None:
     """Attention's ``(x * vectors).sum(-1)`` as one matrix product."""
-    if step.name != "sum" or step.kwargs.get("dim", step.args[-1]) not in (-1, 2):
-        return None
-    product = step.args[0]
-    if not isinstance(product, Step) or product.name != "mul" or len(product.shape) != 3:
+    product = summed_channels(step)
+    if product is None or len(product.shape) != 3:
         return None
     for rows, vectors in (product.args, product.args[::-1]):
         fits = isinstance(vectors, Tensor) and vectors.shape == (1, *product.shape[1:])
         if fits and isinstance(rows, Step) and (rows.dtype, vectors.dtype) == (step.dtype,) * 2:
-            if rows.shape != product.shape or step.shape != product.shape[:2]:
+            if rows.shape != product.shape:
                 return None
             shape = (step.shape[0], vectors.numel())
             source = rows.args[0] if rows.name == "reshape" else rows
@@ -118,7 +140,7 @@ class _SharingCells(_Sharing):
 
     def __call__(self, step: Step) -> Step:
         if step.func is not aggregate:
-            return step
+            return super().__call__(step)
         pattern, table, *values = step.args
         cells = Step(cell_values, (pattern, tuple(table.shape[1:-1]), *values))
         if not cells.sources():

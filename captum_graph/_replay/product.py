@@ -60,15 +60,14 @@ def aggregate(pattern: Pattern, table: Tensor, weights: Tensor, *factors: Any) -
 
 def cell_values(pattern: Pattern, heads: tuple[int, ...], weights: Tensor, *factors: Any) -> Tensor:
     """The sparse matrix's entries, for rows of shape ``[*heads, channels]``."""
-    values = weights.view(-1, *[1] * (len(heads) + 1)) if factors or pattern.heads > 1 else weights
+    values = weights
+    if factors or pattern.heads > 1:
+        values = weights.view(*weights.shape, *[1] * (len(heads) + 2 - weights.dim()))
     for factor in factors:
         values = values * factor
     if pattern.heads > 1:
         values = values.expand(-1, *heads, 1)
-    matrix = pattern.matrix
-    return values.new_zeros(len(matrix.column)).scatter_add(
-        0, matrix.cell_of_entry, values.flatten()
-    )
+    return _Sort.apply(values.flatten(), pattern.matrix, True)
 
 
 def multiply(pattern: Pattern, table: Tensor, cells: Tensor) -> Tensor:
@@ -77,6 +76,13 @@ def multiply(pattern: Pattern, table: Tensor, cells: Tensor) -> Tensor:
         return _Product.apply(cells, table.contiguous(), pattern.matrix)
     rows = _Product.apply(cells, table.reshape(-1, table.shape[-1]).contiguous(), pattern.matrix)
     return rows.view(-1, *table.shape[1:])
+
+
+def dots(pattern: Pattern, queries: Tensor, keys: Tensor) -> Tensor:
+    """Per edge and head, the inner product of its row of ``queries`` and its column's key."""
+    rows = (each.reshape(-1, each.shape[-1]).contiguous() for each in (queries, keys))
+    cells = _Dots.apply(*rows, pattern.matrix)
+    return _Sort.apply(cells, pattern.matrix, False).view(-1, *keys.shape[1:-1])
 
 
 class _Matrix:
@@ -88,6 +94,7 @@ class _Matrix:
         keys, order = sort_keys(row << shift | column, height << shift)
         cells, ranks = keys.unique_consecutive(return_inverse=True)
         self.cell_of_entry = torch.empty_like(order).scatter_(0, order, ranks)
+        self.entry_of_cell = order if len(cells) == len(order) else None
         self.row, self.column = cells >> shift, cells & (1 << shift) - 1
         self.row_starts = _starts(self.row, height)
         self._zeros: dict[torch.dtype, Tensor] = {}
@@ -98,13 +105,21 @@ class _Matrix:
         order = sort_keys(self.column, self.shape[1])[1]
         return _starts(self.column, self.shape[1]), self.row.index_select(0, order), order
 
-    def zeros(self, like: Tensor) -> Tensor:
-        if like.dtype not in self._zeros:
+    def times(self, values: Tensor, dense: Tensor) -> Tensor:
+        return _multiply(self.row_starts, self.column, values, dense)
+
+    def transposed_times(self, values: Tensor, dense: Tensor) -> Tensor:
+        starts, rows, order = self.transposed
+        return _multiply(starts, rows, values.index_select(0, order), dense)
+
+    def sample(self, left: Tensor, right: Tensor) -> Tensor:
+        """The cells of ``left @ right.T``."""
+        if left.dtype not in self._zeros:
             with quiet_sparse():
-                self._zeros[like.dtype] = torch.sparse_csr_tensor(
-                    self.row_starts, self.column, like.new_zeros(len(self.column)), self.shape
+                self._zeros[left.dtype] = torch.sparse_csr_tensor(
+                    self.row_starts, self.column, left.new_zeros(len(self.column)), self.shape
                 )
-        return self._zeros[like.dtype]
+        return torch.sparse.sampled_addmm(self._zeros[left.dtype], left, right.T, beta=0).values()
 
 
 def _starts(index: Tensor, size: int) -> Tensor:
@@ -119,12 +134,29 @@ def _multiply(starts: Tensor, index: Tensor, values: Tensor, dense: Tensor) -> T
     )
 
 
+class _Sort(torch.autograd.Function):
+    """From entries to their cells, or back: each is the other's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, matrix: _Matrix, to_cells: bool) -> Tensor:
+        ctx.matrix, ctx.to_cells = matrix, to_cells
+        if not to_cells:
+            return values.index_select(0, matrix.cell_of_entry)
+        if matrix.entry_of_cell is not None:
+            return values.index_select(0, matrix.entry_of_cell)
+        return values.new_zeros(len(matrix.column)).scatter_add_(0, matrix.cell_of_entry, values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Sort.apply(gradient, ctx.matrix, not ctx.to_cells), None, None
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, dense: Tensor, matrix: _Matrix) -> Tensor:
         ctx.matrix = matrix
         ctx.save_for_backward(values, dense)
-        return _multiply(matrix.row_starts, matrix.column, values, dense)
+        return matrix.times(values, dense)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
@@ -134,11 +166,25 @@ class _Product(torch.autograd.Function):
             spread = torch.zeros_like(dense).index_add(0, matrix.column, arriving * values[:, None])
             return (arriving * dense[matrix.column]).sum(1), spread, None
         gradient = gradient.contiguous()
-        for_values = for_dense = None
-        if ctx.needs_input_grad[0]:
-            zeros = matrix.zeros(dense)
-            for_values = torch.sparse.sampled_addmm(zeros, gradient, dense.T, beta=0).values()
-        if ctx.needs_input_grad[1]:
-            starts, rows, order = matrix.transposed
-            for_dense = _multiply(starts, rows, values.index_select(0, order), gradient)
-        return for_values, for_dense, None
+        return (
+            matrix.sample(gradient, dense) if ctx.needs_input_grad[0] else None,
+            matrix.transposed_times(values, gradient) if ctx.needs_input_grad[1] else None,
+            None,
+        )
+
+
+class _Dots(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, matrix: _Matrix) -> Tensor:
+        ctx.matrix = matrix
+        ctx.save_for_backward(left, right)
+        return matrix.sample(left, right)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        matrix, (left, right), gradient = ctx.matrix, ctx.saved_tensors, gradient.contiguous()
+        return (
+            matrix.times(gradient, right) if ctx.needs_input_grad[0] else None,
+            matrix.transposed_times(gradient, left) if ctx.needs_input_grad[1] else None,
+            None,
+        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from captum_graph._replay.fusion import is_uniform
@@ -24,12 +25,11 @@ def _is_linear(step: Step) -> bool:
 
 
 def project_first(step: Step) -> Step:
-    """Apply a narrowing linear layer to the constant features, before they are aggregated."""
-    if not _is_linear(step) or step.args[1].dtype != step.dtype:
+    """Apply a linear layer to the constant features before they are aggregated, if that pays."""
+    if not _is_linear(step) or step.args[1].dtype != step.dtype or not step.sources():
         return step
     (rows, weight), bias = step.args[:2], (*step.args, None)[2]
-    weight = weight.T if step.name == "linear" else weight
-    projected = _project(rows, weight) if weight.shape[1] < weight.shape[0] else None
+    projected = _project(rows, weight.T if step.name == "linear" else weight)
     if projected is None:
         return step
     return projected if bias is None else step.like(torch.add, projected, bias)
@@ -41,9 +41,16 @@ def _project(rows: Any, weight: Tensor) -> Any:
         return None
     if isinstance(rows, Tensor):
         return rows @ weight if rows.dtype == weight.dtype else None
-    args = list(rows.args)
+    args, (inputs, outputs) = list(rows.args), weight.shape
     if rows.name == "add":
         linear = [0, 1]
+    elif rows.func is aggregate:
+        widening = _SPARSE_COST * len(args[0].index) * (outputs - inputs)
+        if widening >= rows.shape[0] * inputs * outputs:
+            return None
+        linear = [1]
+    elif outputs >= inputs:
+        return None
     elif rows.name in ("mul", "div") and is_uniform(args[1]):
         linear = [0]
     elif rows.name == "mul" and is_uniform(args[0]):
@@ -74,6 +81,23 @@ def project_last(step: Step) -> Step:
         return step
     total = Step(aggregate, (step.args[0], rows, *step.args[2:]), {}, (size, inputs), step.dtype)
     return step.like(table.func, total, weight)
+
+
+def fold_batch_norm(step: Step) -> Step | None:
+    """A linear layer and the fixed normalisation after it, as one linear layer."""
+    if step.name != "batch_norm" or step.kwargs.get("training") is not False or len(step.args) != 3:
+        return None
+    layer, mean, variance = step.args
+    if not isinstance(layer, Step) or layer.name != "linear" or not _is_linear(layer):
+        return None
+    (rows, weight), bias = layer.args[:2], (*layer.args, None)[2]
+    gain, shift = step.kwargs["weight"], step.kwargs["bias"]
+    known = [each for each in (weight, bias, mean, variance, gain, shift) if each is not None]
+    if not all(isinstance(each, Tensor) and each.dtype == step.dtype for each in known):
+        return None
+    scale = (variance + step.kwargs["eps"]).rsqrt() * (1 if gain is None else gain)
+    bias = scale * (-mean if bias is None else bias - mean) + (0 if shift is None else shift)
+    return step.like(F.linear, rows, weight * scale[:, None], bias)
 
 
 def _changes(step: Step) -> bool:

@@ -85,8 +85,12 @@ def _union(demands: list[Rows], step: Step) -> Rows:
     some = [rows for rows in demands if rows is not None]
     if len(some) < len(demands) or not step.shape:
         return None
-    rows = torch.cat(some).unique()
+    rows = _marked(torch.cat(some), step.shape[0]).nonzero().squeeze(1)
     return rows if 0 < len(rows) < _WORTHWHILE * step.shape[0] else None
+
+
+def _marked(rows: Tensor, count: int) -> Tensor:
+    return torch.zeros(count, dtype=torch.bool, device=rows.device).index_fill_(0, rows, True)
 
 
 def _narrow(step: Step, rows: Rows, take: Take) -> Step | None:
@@ -103,11 +107,11 @@ def _narrow(step: Step, rows: Rows, take: Take) -> Step | None:
     if rows is None:
         return None
     if step.func is weighted_sum and args[1] == 0:
-        entries, index = _into(rows, args[2])
+        entries, index = _into(rows, step.shape[0], args[2])
         return narrowed(take(args[0], entries), 0, index, take(args[3], entries), len(rows))
     scatters = name in ("index_add", "scatter_add", "scatter_reduce") and len(args) >= 4
     if scatters and args[1] == 0 and (bins := row_index(args[2], args[3])) is not None:
-        entries, index = _into(rows, bins)
+        entries, index = _into(rows, step.shape[0], bins)
         index = along(index, 0, args[2].dim()).expand(-1, *args[2].shape[1:])
         return narrowed(take(args[0], rows), 0, index, take(args[3], entries), *args[4:])
     if name in ("reshape", "expand") and _aligned(args[0], step, name == "expand"):
@@ -125,10 +129,11 @@ def _narrow(step: Step, rows: Rows, take: Take) -> Step | None:
     return None
 
 
-def _into(rows: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-    """The entries of a scatter that land in ``rows``, and where among them."""
-    entries = torch.isin(index, rows).nonzero().squeeze(1)
-    return entries, torch.searchsorted(rows, index[entries])
+def _into(rows: Tensor, count: int, index: Tensor) -> tuple[Tensor, Tensor]:
+    """The entries of a scatter into ``count`` bins that land in ``rows``, and where among them."""
+    wanted = _marked(rows, count)
+    entries = wanted.index_select(0, index).nonzero().squeeze(1)
+    return entries, (wanted.cumsum(0) - 1).index_select(0, index.index_select(0, entries))
 
 
 def _aligned(value: Any, step: Step, broadcasts: bool) -> bool:

@@ -51,7 +51,9 @@ def gathers_rows(name: str, args: tuple) -> bool:
 
 def row_index(index: Any, source: Any) -> Tensor | None:
     """The bin of each row of ``source``, if a scatter's index sends whole rows."""
-    if not isinstance(index, Tensor) or any(index.stride()[1:]) or len(index) != source.shape[0]:
+    if not isinstance(index, Tensor) or len(index) != source.shape[0]:
+        return None
+    if any(stride and extent > 1 for stride, extent in zip(index.stride()[1:], index.shape[1:])):
         return None
     return index.as_strided(index.shape[:1], index.stride()[:1]).long()
 
@@ -65,6 +67,16 @@ def summing_index(name: str, args: tuple, kwargs: dict) -> Tensor | None:
         return None
     covered = name.startswith("index") or index.shape == source.shape
     return row_index(index, source) if covered else None
+
+
+def summed_channels(step: Step) -> Step | None:
+    """The product in ``(a * b).sum(-1)``."""
+    product = step.args[0] if step.name == "sum" else None
+    if not isinstance(product, Step) or product.name != "mul" or len(product.args) != 2:
+        return None
+    dim = step.kwargs.get("dim", step.args[1] if len(step.args) > 1 else None)
+    over_last = dim in (-1, len(product.shape) - 1) and step.shape == product.shape[:-1]
+    return product if over_last and step.shape and step.dtype == product.dtype else None
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -86,5 +86,5 @@ def _logits_of(value: Step, index: Tensor) -> Any:
         return None
     if not torch.equal(total.args[2], index):
         return None
-    shifted = top.args[0].args[0] if _named(top.args[0], "clamp") else None
+    shifted = top.args[0].args[0] if _named(top.args[0], "hardtanh") else None
     return shifted.args[0] if _named(shifted, "sub") else top.args[0]  # type: ignore[union-attr]

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from captum_graph.masking.primitives import once
@@ -75,8 +76,14 @@ def subtract(state: MaskState, input: Any, other: Any, **options: Any) -> Any:
 def exponential(state: MaskState, input: Tensor) -> Any:
     """A deleted edge may lie far above the maximum of those that are left."""
     if state.noted(input, Kind.PEAK):
-        input = input.clamp(max=math.log(torch.finfo(input.dtype).max) / 2)
+        # Unlike clamp, this has a backward pass of one kernel.
+        input = F.hardtanh(input, -math.inf, math.log(torch.finfo(input.dtype).max) / 2)
     return state.note(input.exp(), Kind.EXPONENTIAL)
+
+
+def _picks_rows(name: str, args: tuple) -> bool:
+    by_vector = isinstance(args[-1], Tensor) and args[-1].dim() == 1
+    return by_vector and (name == "__getitem__" or (name == "index_select" and args[1] == 0))
 
 
 def carry(state: MaskState, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
@@ -102,7 +109,11 @@ def carry(state: MaskState, func: Callable, args: tuple, kwargs: dict, result: A
         if name == "mul" and factor is not None and factor.companion() is not None:
             return factor.companion() * (1 if present is None else present)
         if present is not None and name in MOVES:
-            return func(present.contiguous(), *args[1:], **kwargs)
+            if (
+                _picks_rows(name, args) and present.dim() == args[0].dim()
+            ):  # Bins that are the same in all columns stay one column wide.
+                return func(present.expand(len(args[0]), *present.shape[1:]), *args[1:])
+            return func(present.expand_as(args[0]).contiguous(), *args[1:], **kwargs)
         return present
 
     state.note(result, note.kind, companion)

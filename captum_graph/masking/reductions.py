@@ -80,7 +80,7 @@ def reduce_edges(
         def presence() -> Tensor | None:
             # Self-loops that the model added keep every bin present, which saves the fading.
             fades = ids.new_ones(size).scatter_reduce_(0, index, ids, "amin").any()
-            return at_most_one(count()).expand_as(total) if fades else None
+            return at_most_one(count()) if fades else None
 
         return state.note(total if from_zeros else out + total, Kind.TOTAL, presence)
     if reduce == "prod":
@@ -90,15 +90,19 @@ def reduce_edges(
         # A softmax's stabiliser. In the log domain, the largest weighted exponential is 1.
         shifted = source + each.detach().log()
         value = out.scatter_reduce(dim, spread, shifted, "amax", include_self=include_self)
+        if state.noted(out, Kind.ZEROS):
+            return state.note(value.nan_to_num(neginf=0.0), Kind.PEAK)
         return state.note(torch.where(value == -torch.inf, out, value), Kind.PEAK)
     else:
         # A fading edge slides to the other extreme of its bin, where it cannot win.
         opposite, worst = ("amin", -torch.inf) if reduce == "amax" else ("amax", torch.inf)
         losing = torch.full_like(out, -worst).scatter_reduce(dim, spread, source, opposite)
         blend = torch.lerp(losing.index_select(dim, index), source, at_most_one(each))
-        start = out if include_self else torch.full_like(out, worst)
+        start = out if include_self else out.index_fill(dim, index, worst)
         value = start.scatter_reduce(dim, spread, blend, reduce)
     present = at_most_one(count())
+    if state.noted(out, Kind.ZEROS):
+        return state.note(value * present, Kind.PEAK)
     empty = torch.where(out.isfinite(), out, 0.0)
     faded = torch.lerp(empty, torch.where(value.isinf(), empty, value), present)
     return state.note(torch.where(out.isinf() & (present == 0), out, faded), Kind.PEAK)

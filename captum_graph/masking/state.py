@@ -21,7 +21,8 @@ class Kind(Enum):
     """What a later rule needs to know about a tensor."""
 
     TOTAL = auto()
-    """A weighted sum. Its companion is how far each bin still has an edge, from 0 to 1."""
+    """A weighted sum. Its companion is how far each bin still has an edge, from 0 to 1,
+    in a shape that broadcasts to the sum's."""
     COUNT = auto()
     """An integer count of edges. Its companion is the count before rounding."""
     PEAK = auto()
