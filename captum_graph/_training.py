@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, distributed, nn
@@ -29,6 +29,11 @@ def join_ranks() -> int:
     return distributed.get_rank()
 
 
+def adam(parameters: Sequence[Tensor], lr: float, weight_decay: float = 0.0) -> torch.optim.Adam:
+    fused = torch.__version__ >= "2.4"  # Before, there was no such kernel for the CPU.
+    return torch.optim.Adam(parameters, lr=lr, weight_decay=weight_decay, fused=fused)
+
+
 def minimise(
     network: nn.Module,
     loss: Callable[[float], Tensor],
@@ -44,8 +49,7 @@ def minimise(
     The rate warms up over the first twentieth, and falls to 0 over the second half.
     """
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    fused = torch.__version__ >= "2.4"  # Before, there was no such kernel for the CPU.
-    optimiser = torch.optim.Adam(parameters, lr=lr, weight_decay=weight_decay, fused=fused)
+    optimiser = adam(parameters, lr, weight_decay)
     if across_ranks:
         loss = nn.parallel.DistributedDataParallel(
             _Objective(network, loss), find_unused_parameters=True

@@ -14,9 +14,10 @@ from torch_geometric.utils import degree
 
 from captum_graph import MaskedModel
 from captum_graph._engine import runner
-from captum_graph._replay import deferred
+from captum_graph._replay import deferred, product, tape
 from captum_graph.attr import DeepLift, GNNExplainer, GradCam, IntegratedGradients, Saliency
 from captum_graph.errors import TooLargeError, UnsupportedModelError
+from captum_graph.extending import PlainAttribution
 from captum_graph.metrics import fidelity
 from captum_graph.testing import graphs
 from helpers import FEATURES as D
@@ -28,11 +29,13 @@ optimise = import_module("captum_graph._replay.optimise")  # A function hides th
 
 
 def fused(function):
-    """The result with even the smallest pass fused, and how many sparse products that made."""
+    """The result with even the smallest pass treated as a large one, and its sparse products."""
     products, original = [], deferred.aggregate
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "_FUSED_FROM", 0)
         patch.setattr(deferred, "_LEAST_WIDTH", 1)
+        patch.setattr(product, "_DENSE_UP_TO", 0)
+        patch.setattr(tape, "_FEW_ROWS", 0)
         patch.setattr(deferred, "aggregate", lambda *args: products.append(1) or original(*args))
         return function(), len(products)
 
@@ -65,6 +68,57 @@ def test_every_method_is_the_same_when_fused(method, layer):
         return dense(explainer(method, model, graph, "node")(graph, index=[0, 5]))
 
     assert_close(fused(scores)[0], scores(), atol=1e-6, rtol=0)
+
+
+def normalised(*layers):
+    norm = nn.BatchNorm1d(8)
+    for values in (norm.running_mean, norm.running_var, norm.weight.data, norm.bias.data):
+        values.uniform_(0.5, 1.5)
+    return nn.Sequential(*layers, norm)
+
+
+REWRITTEN = {
+    "GAT": (lambda i: gnn.GATConv(i, 4, heads=2), {"extreme", "scatter_sum", "gather"}),
+    "GAT, no loops": (lambda i: gnn.GATConv(i, 4, 2, add_self_loops=False), {"extreme"}),
+    "GATv2": (lambda i: gnn.GATv2Conv(i, 4, heads=2), {"extreme", "gather"}),
+    "Transformer": (lambda i: gnn.TransformerConv(i, 4, heads=2), {"dots"}),
+    "max": (lambda i: gnn.SAGEConv(i, 8, aggr="max"), {"extreme"}),
+    "wide min": (lambda i: gnn.EdgeConv(nn.Linear(2 * i, 16), aggr="min"), {"extreme"}),
+    "softmax": (lambda i: gnn.GENConv(i, 8), {"extreme", "scatter_sum"}),
+    "batch norm": (lambda i: gnn.GINConv(normalised(nn.Linear(i, 8))), {"multiply"}),
+}
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("layer", REWRITTEN)
+@given(dataset=st.lists(graphs(), max_size=2), wrt=st.sampled_from(["edges", "node_features"]))
+def test_replays_equal_plain_passes(layer, large, dataset, wrt):
+    make, expected_steps = REWRITTEN[layer]
+    width = 16 if layer == "wide min" else 8
+    layers, names = nn.ModuleList([make(D), make(width)]), set()
+
+    def model(x, edge_index, batch):
+        # The ReLU makes ties, whose gradient must be shared as torch shares it.
+        x = layers[1](layers[0](x, edge_index).relu(), edge_index)
+        return gnn.global_max_pool(x.relu(), batch)
+
+    class Compared(PlainAttribution):
+        def _explain(self, chunk):
+            replay, results = chunk.model(calls=100), []
+            names.update(step.name for step in replay.steps)
+            point = (torch.rand_like(chunk.inputs) * chunk.inputs).requires_grad_()
+            for function in (replay, chunk.model()):
+                outputs = function(point)
+                results.append([outputs, chunk.gradient(outputs.square(), point)])
+            assert_close(*results, atol=1e-9, rtol=1e-7)
+            return results[0][1][None]
+
+    def compare():
+        return Compared(model).attribute([make_graph(), *dataset], wrt=wrt)
+
+    fused(compare) if large else compare()
+    assert "batch_norm" not in names or layer == "softmax"
+    assert names >= expected_steps or not large or wrt != "edges"
 
 
 def test_bond_embeddings_are_summed_from_a_table():
@@ -211,7 +265,7 @@ def test_the_steps_of_an_iterative_method_never_read_from_the_device(layer):
         return mode.count
 
     model = GraphNet(layer)
-    assert reads(12) - reads(6) == 6  # Adam reads its step counter, which lives on the host.
+    assert reads(12) == reads(6)
 
 
 class SmallMemory(nn.Module):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -17,6 +18,7 @@ from captum_graph.errors import CaptumGraphWarning, SlowPathWarning, Unsupported
 _DELETION_RATES = (0.5, 0.15, 0.85, 0.5, 0.3, 0.7)
 _MANY_EDGES = 256
 _SHOWN = 16
+_SMALL_UNION = 2**13
 NOT_BATCHED = (
     "the model's output for a graph changes when other graphs share its batch, so examples "
     "run one at a time. To regain the speed, pool and normalise per graph, using `batch`"
@@ -90,11 +92,25 @@ def _witnesses(examples: Examples, edges: list[int]) -> Examples:
 
 
 def _mask_problem(runner: Runner, profile: Profile, examples: Examples) -> str | None:
-    rates = examples.graph.ends.new_tensor(_DELETION_RATES, dtype=torch.float32)
-    trials = len(rates) if examples.num_units < _MANY_EDGES else 2 if examples.size < 4 else 1
-    failure, compared, scale = None, False, examples.known_outputs
-    if scale is None and examples.size < 4:
+    few = examples.size < 4
+    trials = len(_DELETION_RATES) if examples.num_units < _MANY_EDGES else 2 if few else 1
+    scale = examples.known_outputs
+    if scale is None and few:
         scale = runner.outputs(examples)
+    separable = runner.level != "rows" and examples.graph.num_graphs == examples.size
+    if trials > 1 and separable and profile.batchable and trials * examples.cost <= _SMALL_UNION:
+        # Small trials share a pass. If that goes wrong, the union may be to blame.
+        with suppress(UnsupportedModelError):
+            if _problem_in_trials(runner, profile, examples.repeat(trials), 1, scale) is None:
+                return None
+    return _problem_in_trials(runner, profile, examples, trials, scale)
+
+
+def _problem_in_trials(
+    runner: Runner, profile: Profile, examples: Examples, trials: int, scale: Tensor | None
+) -> str | None:
+    rates = examples.graph.ends.new_tensor(_DELETION_RATES, dtype=torch.float32)
+    failure, compared = None, False
     for seed in range(trials):
         deleted = deletable(examples, rates[(examples.edge_owner + seed) % len(rates)], seed)
         try:

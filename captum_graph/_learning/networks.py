@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -150,7 +150,7 @@ class EdgeNetwork(nn.Module):
         structure = view.structure.to(nodes.dtype)
         # In place, because fresh memory for each edge's vector costs more than the arithmetic.
         first = F.linear(structure, self.structure.weight, weight[:, 0]).add_(view.at_ends(nodes))
-        hidden, (narrow, _, wide) = self.hidden, self.gate
+        hidden, (narrow, _, wide) = self.hidden, cast("list[nn.Linear]", self.gate)
         gate = F.silu(F.linear(structure, narrow.weight, narrow.bias))
         gate = F.linear(gate, wide.weight, wide.bias + 1)
         if view.flows is not None:

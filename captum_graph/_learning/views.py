@@ -69,7 +69,8 @@ class View:
     def at_ends(self, nodes: Tensor) -> Tensor:
         """Per edge, the first half of its source's row plus the second half of its target's."""
         halves = nodes.view(-1, nodes.shape[1] // 2)
-        if halves.requires_grad:  # A view is trained on many times, so sorting its edges pays.
+        # A view is trained on many times, so sorting its edges pays.
+        if halves.requires_grad and not self._pattern.is_small:
             return multiply(self._pattern, halves, halves.new_ones(self._halves.numel()))
         return F.embedding_bag(self._halves, halves, mode="sum")
 

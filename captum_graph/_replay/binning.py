@@ -20,7 +20,8 @@ class Binning:
         self._known: list[Bins] = []
 
     def __call__(self, step: Step) -> Step:
-        if step.dtype not in DTYPES or math.prod(step.shape[1:]) < 2 or 0 in step.shape:
+        short = all(each.is_short for each in (step, *step.sources()))
+        if short or step.dtype not in DTYPES or math.prod(step.shape[1:]) < 2 or 0 in step.shape:
             return step
         if (found := as_lookup(step)) is not None and isinstance(found[0], Step):
             rows = self._on_bins(gather, found[1], found[0].shape[0], _flat(found[0]), step)

@@ -33,7 +33,8 @@ class Fusion:
 
     def __call__(self, step: Step) -> Step:
         if step.func is not weighted_sum or step.dtype not in DTYPES:
-            return _absorb_scale(step) or self._dots(step) or self._pair(step) or step
+            attention = None if step.is_short else self._dots(step) or self._pair(step)
+            return attention or _absorb_scale(step) or step
         messages, dim, index, weights, size = step.args
         if dim != 0 or len(step.shape) < 2 or step.shape[-1] < 2 or 0 in messages.shape:
             return step
@@ -51,7 +52,7 @@ class Fusion:
                 table, own = scaled[0], [*own, _per_edge(scaled[1], column)]
             pattern = self._patterns.of(index, column, size, tuple(table.shape))
             each = weights
-            if len(table.shape) == 3 and isinstance(weights, Step):
+            if len(table.shape) == 3 and isinstance(weights, Step) and not weights.is_short:
                 each = per_head(weights, pattern.heads)
             products.append(step.like(aggregate, pattern, table, each, *own))
         return products[0] if len(products) == 1 else step.like(torch.add, *products)

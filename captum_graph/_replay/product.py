@@ -15,6 +15,7 @@ from captum_graph._ragged import sort_keys
 from captum_graph.masking.primitives import quiet_sparse
 
 DTYPES = (torch.float32, torch.float64)
+_DENSE_UP_TO = 2**15
 
 
 class Pattern:
@@ -27,13 +28,24 @@ class Pattern:
         self.index, self.column, self.heads = index, column, heads
         self.shape = (size * heads, rows * heads)
 
+    @property
+    def is_small(self) -> bool:
+        """Whether a dense matrix is quicker, since each sparse kernel has a fixed cost."""
+        return self.shape[0] * self.shape[1] <= _DENSE_UP_TO
+
     @cached_property
     def matrix(self) -> _Matrix:
-        head = torch.arange(self.heads, device=self.index.device)
-        row, column = (
-            (e[:, None] * self.heads + head).flatten() for e in (self.index, self.column)
-        )
+        row, column = self._entries()
         return _Matrix(row, column, *self.shape)
+
+    @cached_property
+    def dense_positions(self) -> Tensor:
+        row, column = self._entries()
+        return row * self.shape[1] + column
+
+    def _entries(self) -> list[Tensor]:
+        head = torch.arange(self.heads, device=self.index.device)
+        return [(e[:, None] * self.heads + head).flatten() for e in (self.index, self.column)]
 
 
 class Patterns:
@@ -59,7 +71,7 @@ def aggregate(pattern: Pattern, table: Tensor, weights: Tensor, *factors: Any) -
 
 
 def cell_values(pattern: Pattern, heads: tuple[int, ...], weights: Tensor, *factors: Any) -> Tensor:
-    """The sparse matrix's entries, for rows of shape ``[*heads, channels]``."""
+    """The matrix's entries, for rows of shape ``[*heads, channels]``."""
     values = weights
     if factors or pattern.heads > 1:
         values = weights.view(*weights.shape, *[1] * (len(heads) + 2 - weights.dim()))
@@ -67,15 +79,20 @@ def cell_values(pattern: Pattern, heads: tuple[int, ...], weights: Tensor, *fact
         values = values * factor
     if pattern.heads > 1:
         values = values.expand(-1, *heads, 1)
+    if pattern.is_small:
+        cells = values.new_zeros(math.prod(pattern.shape))
+        return cells.scatter_add_(0, pattern.dense_positions, values.flatten()).view(pattern.shape)
     return _Sort.apply(values.flatten(), pattern.matrix, True)
 
 
 def multiply(pattern: Pattern, table: Tensor, cells: Tensor) -> Tensor:
-    cells = cells.to(table.dtype)
-    if table.dim() == 2:
-        return _Product.apply(cells, table.contiguous(), pattern.matrix)
-    rows = _Product.apply(cells, table.reshape(-1, table.shape[-1]).contiguous(), pattern.matrix)
-    return rows.view(-1, *table.shape[1:])
+    cells, flat = cells.to(table.dtype), table.flatten(0, -2)
+    if pattern.is_small:
+        # In place, which autocast leaves in the table's precision.
+        rows = flat.new_empty(len(cells), flat.shape[1]).addmm_(cells, flat, beta=0)
+    else:
+        rows = _Product.apply(cells, flat.contiguous(), pattern.matrix)
+    return rows if table.dim() == 2 else rows.view(-1, *table.shape[1:])
 
 
 def dots(pattern: Pattern, queries: Tensor, keys: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 _NESTED = (tuple, list, dict)
+_FEW_ROWS = 256
 
 
 @dataclass(eq=False)
@@ -26,6 +27,11 @@ class Step:
     @property
     def name(self) -> str:
         return self.func.__name__
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it has so few rows that torch's own operations beat any of ours."""
+        return not self.shape or self.shape[0] < _FEW_ROWS
 
     def like(self, func: Callable[..., Any], *args: Any) -> Step:
         """Another call, whose result has this one's shape and type."""

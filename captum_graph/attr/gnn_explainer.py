@@ -12,6 +12,7 @@ from captum_graph._engine.chunk import Chunk, Model
 from captum_graph._engine.noise import Noise
 from captum_graph._engine.runner import Masking
 from captum_graph._engine.tasks import Goal, TaskName, check_positive
+from captum_graph._training import adam
 from captum_graph.attr._base import PlainAttribution
 from captum_graph.attr._masks import prediction_loss
 
@@ -82,7 +83,7 @@ class GNNExplainer(PlainAttribution):
         size = default if self.size is None else torch.full_like(share, self.size)
         size = torch.where(chunk.variables.is_feature, self.feature_size * share, size)
         logits, influence = self._start(chunk, goal, model, noise), torch.zeros_like(inputs)
-        optimiser = torch.optim.Adam([logits], lr=self.lr)
+        optimiser = adam([logits], self.lr)
         for draw in noise.logistic(self.steps):
             mask = torch.sigmoid(logits.add(draw, alpha=self.noise))
             point = (mask * inputs).requires_grad_()
