@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib.metadata import entry_points
 from typing import Any, ClassVar
@@ -103,9 +104,36 @@ class Backend(ABC):
         """Attributes to set on a module while it is explained, such as to bypass a cache."""
         return {}
 
+    def sharing(self) -> AbstractContextManager:
+        """For one pass, let layers share work that each would repeat. No result may change."""
+        return nullcontext()
+
     def masking(self, masks: EdgeMasks, modules: Sequence[nn.Module]) -> AbstractContextManager:
         """Route whatever does not reach torch's scatters through ``masks``, for one pass."""
         return nullcontext()
+
+
+@contextmanager
+def wrapping(wrappers: Mapping[tuple[Any, str], Callable], state: Any) -> Iterator[None]:
+    """Send this thread's calls of each ``owner.name`` to ``wrapper(state, original, ...)``."""
+    thread = threading.get_ident()
+
+    def replacement(wrapper: Callable, original: Callable) -> Callable:
+        def call(*args: Any, **kwargs: Any) -> Any:  # A partial would not become a method.
+            if threading.get_ident() != thread:
+                return original(*args, **kwargs)
+            return wrapper(state, original, *args, **kwargs)
+
+        return call
+
+    originals = [getattr(*place) for place in wrappers]
+    try:
+        for (place, wrapper), original in zip(wrappers.items(), originals):
+            setattr(*place, replacement(wrapper, original))
+        yield
+    finally:
+        for place, original in zip(wrappers, originals):
+            setattr(*place, original)
 
 
 _registered: list[Backend] = []

@@ -11,7 +11,7 @@ import torch_geometric.nn as gnn
 from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Data
-from torch_geometric.utils import to_undirected
+from torch_geometric.utils import scatter, to_undirected
 
 from captum_graph import MaskedModel
 from captum_graph.attr import (
@@ -142,6 +142,42 @@ def test_deep_lift_with_reused_activations_max_pooling_and_log_odds(layer, wrt):
         make_dataset(), wrt=wrt, return_convergence_delta=True
     )
     assert_close(delta, torch.zeros(6), atol=1e-8, rtol=0)
+
+
+@pytest.mark.parametrize("wrt", ["edges", "node_features"])
+@pytest.mark.parametrize("denominator", [lambda total: total + 1, torch.sqrt])
+def test_deep_lift_takes_no_other_quotient_for_a_softmax(denominator, wrt):
+    score, graph = nn.Linear(D, 1), make_graph()
+
+    def model(x, edge_index):
+        source, target = edge_index
+        odds = score(x[source] * x[target]).exp()
+        total = scatter(odds, target, dim_size=len(x))[target]
+        return scatter(odds / denominator(total) * x[source], target, dim_size=len(x)).sum(0)
+
+    scores = DeepLift(model).attribute(graph, target=1, wrt=wrt)
+    assert_close(scores.sum(), model(graph.x, graph.edge_index)[1])  # The baseline gives 0.
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_guided_backprop_sees_scripted_relus_or_refuses():
+    net, graph = NodeNet().eval(), make_graph()
+    head = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 2))
+
+    def scores(head):
+        return GuidedBackprop(lambda g: head(net(g.x, g.edge_index)).sum(0)).attribute(graph, 1)
+
+    with torch.jit.optimized_execution(False):
+        assert_close(scores(torch.jit.script(head)), scores(head))
+    torch._C._debug_set_autodiff_subgraph_inlining(False)  # Else only larger code is fused.
+    try:
+        fused = torch.jit.script(nn.Sequential(*head, nn.Tanh()))
+        for _ in range(3):
+            fused(net(graph.x, graph.edge_index))
+        with pytest.raises(UnsupportedModelError, match="TorchScript has fused"):
+            scores(fused)
+    finally:
+        torch._C._debug_set_autodiff_subgraph_inlining(True)
 
 
 class Modular(nn.Module):

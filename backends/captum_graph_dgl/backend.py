@@ -18,6 +18,7 @@ from captum_graph.graph import SIDES, EdgeType, Field, Graph, Schema, Side
 from captum_graph.masking import EdgeMasks
 from captum_graph_dgl import layers
 from captum_graph_dgl.interception import intercepted
+from captum_graph_dgl.sharing import sharing
 from captum_graph_dgl.structure import FollowedIndex, ends_of
 
 _PLAIN = ("_N", "_E", "_N")
@@ -145,6 +146,9 @@ class DGLBackend(Backend):
 
     def overrides(self, module: nn.Module) -> dict[str, Any]:
         return layers.overrides(module)
+
+    def sharing(self) -> AbstractContextManager:
+        return sharing()
 
     def masking(self, masks: EdgeMasks, modules: Sequence[nn.Module]) -> AbstractContextManager:
         return intercepted(masks)

@@ -6,9 +6,8 @@ run DGL's own code.
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -17,6 +16,7 @@ import torch
 from dgl import backend as dgl_tensors
 from torch import Tensor
 
+from captum_graph.backend import wrapping
 from captum_graph.masking import EdgeMasks
 from captum_graph_dgl import kernels, mailbox
 from captum_graph_dgl.structure import FollowedIndex, ids_of
@@ -63,21 +63,10 @@ def _to_simple(masks: EdgeMasks, original: Callable, index: Any) -> Any:
     return simple, counts, edge_maps
 
 
-def _all_degrees(
-    end: int, masks: EdgeMasks, original: Callable, graph: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """DGL would list all the nodes and check that each exists, which outweighs a small layer."""
-    if args or kwargs or not isinstance(graph._graph, FollowedIndex):
-        return original(graph, *args, **kwargs)
-    return graph._graph.degrees(graph.get_etype_id(None), end, graph.idtype).clone()
-
-
 def _segments(
     masks: EdgeMasks, original: Callable, op: str, values: Tensor, offsets: Tensor
 ) -> Tensor:
     """A readout in torch operations, which can be replayed."""
-    if masks.thread != threading.get_ident():
-        return original(op, values, offsets)
     owner = torch.repeat_interleave(offsets.diff().long())
     out = values.new_zeros(len(offsets) - 1, *values.shape[1:])
     if op == "sum":
@@ -104,26 +93,14 @@ _REPLACEMENTS: dict[tuple[str, str], Callable] = {
     ),
     ("dgl.transforms.functional", "_CAPI_DGLToSimpleHetero"): _to_simple,
     ("dgl.backend", "segment_reduce"): _segments,
-    ("dgl:DGLGraph", "out_degrees"): partial(_all_degrees, 0),
-    ("dgl:DGLGraph", "in_degrees"): partial(_all_degrees, 1),
 }
 
 
-_OWNERS = {path: resolve_name(path if ":" in path else f"{path}:") for path, _ in _REPLACEMENTS}
+_WRAPPERS = {
+    (resolve_name(f"{path}:"), name): replacement
+    for (path, name), replacement in _REPLACEMENTS.items()
+}
 
 
-def _bound(replacement: Callable, masks: EdgeMasks, original: Callable) -> Callable:
-    """A plain function, because a partial would not become a method."""
-    return lambda *args, **kwargs: replacement(masks, original, *args, **kwargs)
-
-
-@contextmanager
-def intercepted(masks: EdgeMasks) -> Iterator[None]:
-    originals = {(path, name): getattr(_OWNERS[path], name) for path, name in _REPLACEMENTS}
-    try:
-        for (path, name), replacement in _REPLACEMENTS.items():
-            setattr(_OWNERS[path], name, _bound(replacement, masks, originals[path, name]))
-        yield
-    finally:
-        for (path, name), original in originals.items():
-            setattr(_OWNERS[path], name, original)
+def intercepted(masks: EdgeMasks) -> AbstractContextManager:
+    return wrapping(_WRAPPERS, masks)

@@ -19,6 +19,7 @@ from captum_graph.errors import InputError
 from captum_graph.graph import EdgeType, Field, Graph, Schema, join
 from captum_graph.masking import EdgeMasks
 from captum_graph_pyg import layers, stores
+from captum_graph_pyg.sharing import sharing
 from captum_graph_pyg.stores import Adjacency, Details, items_of, store_of
 
 _OPTIONAL = ("edge_attr", "edge_weight")
@@ -176,6 +177,9 @@ class PyGBackend(Backend):
 
     def overrides(self, module: nn.Module) -> dict[str, Any]:
         return layers.overrides(module)
+
+    def sharing(self) -> AbstractContextManager:
+        return sharing()
 
     def masking(self, masks: EdgeMasks, modules: Sequence[nn.Module]) -> AbstractContextManager:
         return layers.masking(masks, modules)

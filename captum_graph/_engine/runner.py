@@ -27,8 +27,11 @@ Level = Literal["graph", "node", "link", "rows"]
 
 Masking = Literal["delete", "message"]
 
-_FUSED_FROM = 2**18
-"""Edges times the model's width. Below it, sorting the edges costs more than fusing saves."""
+_FUSED_FROM = 2**19
+"""Edges times the model's width. Below it, sorting the edges costs more than fusing saves.
+
+Without a backward pass it takes twice as many.
+"""
 
 
 @dataclass
@@ -39,11 +42,8 @@ class Fusing:
     works: bool = True
 
     def run(self, attempt: Callable[[DeferredGathers | None], Any], graph: Graph) -> Any:
-        if (
-            self.works
-            and graph.num_edges * self.width >= _FUSED_FROM
-            and graph.device.type == "cpu"
-        ):
+        least = _FUSED_FROM if torch.is_grad_enabled() else 2 * _FUSED_FROM
+        if self.works and graph.num_edges * self.width >= least and graph.device.type == "cpu":
             deferred = DeferredGathers()
             with suppress(Exception):  # If the fault is not ours, the plain pass raises it.
                 output = map_leaves(deferred.resolve, attempt(deferred))
@@ -81,6 +81,7 @@ class Runner:
             masks = EdgeMasks(torch.ones(graph.num_edges, device=graph.device), None, False)
         with ExitStack() as stack:
             stack.enter_context(self.guard.watching())
+            stack.enter_context(self.backend.sharing())
             if deferred is not None:
                 stack.enter_context(deferred)
             if masks is not None:

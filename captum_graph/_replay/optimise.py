@@ -14,7 +14,12 @@ from torch import Tensor
 from captum_graph._replay.binning import Binning
 from captum_graph._replay.fusion import Fusion, unfused
 from captum_graph._replay.product import aggregate, cell_values, multiply
-from captum_graph._replay.projections import fold_batch_norm, project_first, project_last
+from captum_graph._replay.projections import (
+    fold_batch_norm,
+    on_dense_kernel,
+    project_first,
+    project_last,
+)
 from captum_graph._replay.prune import prune
 from captum_graph._replay.tape import (
     Step,
@@ -33,7 +38,15 @@ def optimise(tape: Tape) -> Tape:
     for rewrite in (unfused, _simplify, project_first, _Sharing()):
         tape = tape.rewritten(rewrite)
     tape = prune(tape)
-    for rewrite in (Fusion(), project_last, _fold, _tidy, Binning(), _SharingCells()):
+    for rewrite in (
+        Fusion(),
+        project_last,
+        _fold,
+        _tidy,
+        on_dense_kernel,
+        Binning(),
+        _SharingCells(),
+    ):
         tape = tape.rewritten(rewrite)
     return _in_place(tape)
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from captum_graph._replay import dense
 from captum_graph._replay.fusion import is_uniform
 from captum_graph._replay.product import aggregate
 from captum_graph._replay.tape import Step
@@ -81,6 +82,15 @@ def project_last(step: Step) -> Step:
         return step
     total = Step(aggregate, (step.args[0], rows, *step.args[2:]), {}, (size, inputs), step.dtype)
     return step.like(table.func, total, weight)
+
+
+def on_dense_kernel(step: Step) -> Step:
+    if not _is_linear(step) or step.args[1].layout != torch.strided:
+        return step
+    rows, weight, *bias = step.args
+    weight = weight if step.name == "linear" else weight.T
+    suited = step.dtype == weight.dtype and dense.suits(rows, weight)
+    return step.like(dense.linear, rows, weight.contiguous(), *bias) if suited else step
 
 
 def fold_batch_norm(step: Step) -> Step | None:

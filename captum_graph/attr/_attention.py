@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from captum_graph._engine.survey import agree
 from captum_graph._replay.fusion import unfused
 from captum_graph._replay.tape import Step, Tape
 from captum_graph.masking.primitives import along, at_most_one, weighted_sum
@@ -28,8 +29,11 @@ def attention(logits: Tensor, weights: Tensor, spread: Tensor, size: int) -> Ten
     return odds / torch.where(count > 0, total, 1.0) * at_most_one(count).square()
 
 
-def with_whole_softmaxes(tape: Tape) -> Tape:
-    return tape.rewritten(_rewrite)
+def with_whole_softmaxes(tape: Tape, *points: Tensor) -> Tape:
+    """The tape as it is if that would change its results, as for ``exp / (1 + sum)``."""
+    whole = tape.rewritten(_rewrite)
+    found = any(step.func is attention for step in whole.steps)
+    return whole if found and all(agree(whole(p), tape(p)) for p in points) else tape
 
 
 def _named(value: Any, *names: str) -> bool:

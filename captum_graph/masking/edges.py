@@ -201,15 +201,20 @@ class EdgeMasks(MaskState, TorchFunctionMode):
             return result
         soft = [note.companion() if note else value for note, value in zip(notes, args)]
         if result.is_floating_point():
-            cast = [
-                self.__torch_function__(Tensor.to, (), (value, result.dtype)) if note else value
-                for note, value in zip(notes, soft)
-            ]
+            cast = [self._copy_like(v, result) if note else v for note, v in zip(notes, soft)]
+            if name in normalisers.FLOAT_CASTS:
+                return cast[0]
             return self.__torch_function__(func, (), (*cast, *args[operands:]), kwargs)
         twin = soft[0]
-        if name not in normalisers.FLOAT_CASTS:
+        if name not in normalisers.FLOAT_CASTS and name != "clone":
             twin = self.__torch_function__(func, (), (*soft, *args[operands:]), kwargs)
         return self.note(result, Kind.COUNT, lambda: twin)
+
+    def _copy_like(self, soft: Tensor, like: Tensor) -> Tensor:
+        """Never ``soft`` itself: a model may write to what it cast from integers."""
+        if (soft.dtype, soft.device) == (like.dtype, like.device):
+            return self.__torch_function__(Tensor.clone, (), (soft,))
+        return self.__torch_function__(Tensor.to, (), (soft, like.device, like.dtype))
 
 
 def _are_neighbours(later: Any, earlier: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -63,7 +62,6 @@ class MaskState:
         self.weights = _with_unit(weights)
         self.scales = _with_unit(scales)
         self.sanitise = sanitise
-        self.thread = threading.get_ident()
         self.layer_depth = 0
         """Above 0 inside a library's message passing, whose backend scales the messages."""
         self.gathered: dict[int, Tensor] = {}
