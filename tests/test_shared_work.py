@@ -141,12 +141,12 @@ def products(monkeypatch):
     return rows
 
 
-@pytest.mark.parametrize("layout", ["own", "start of a larger one", "transposed"])
+@pytest.mark.parametrize("layout", ["own", "expanded", "transposed"])
 @given(count=st.integers(1, 300), has_bias=st.booleans())
 def test_dense_products_and_their_derivatives(products, layout, count, has_bias):
     rows = {
         "own": lambda: torch.randn(count, 5),
-        "start of a larger one": lambda: torch.full((400, 5), torch.nan)[3 : 3 + count].normal_(),
+        "expanded": lambda: torch.randn(5).expand(count, 5),
         "transposed": lambda: torch.randn(5, count).T,
     }[layout]()
     parts = [each.requires_grad_() for each in (rows, torch.randn(7, 5), torch.randn(14)[::2])]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
@@ -13,6 +14,8 @@ from torch.linalg import multi_dot
 from captum_graph._engine.tasks import Task
 from captum_graph._learning.course import Course
 from captum_graph._learning.views import View
+from captum_graph._ragged import sum_by
+from captum_graph._replay import dense
 from captum_graph.graph import join
 
 RIDGE = 0.05
@@ -82,23 +85,25 @@ class Whiten(nn.Module):
             self.mean[kind] = rows.mean(0)
             self.matrix[kind] = whitening(rows - self.mean[kind])[0]
 
+    def forward(self, values: Tensor, counts: Sequence[int], *then: Tensor) -> Tensor:
+        """Whiten rows that come type by type, ``counts`` of each, and multiply them by ``then``."""
+        statistics = zip(values.to(self.mean.dtype).split(list(counts)), self.mean, self.matrix)
+        return join([multi_dot([rows - mean, each, *then]) for rows, mean, each in statistics])
+
     def project(self, values: Tensor, counts: Sequence[int], weight: Tensor) -> Tensor:
-        """Whiten rows that come type by type, ``counts`` of each, and multiply by ``weight.T``."""
+        """Whiten rows, and apply a linear layer."""
+        if weight.requires_grad:
+            return self(values, counts, weight.T)
         values = values.to(weight.dtype)
         parts = values.split(list(counts)) if len(counts) > 1 else [values]
-        if weight.requires_grad:
-            statistics = zip(parts, self.mean, self.matrix)
-            return join(
-                [multi_dot([rows - mean, each, weight.T]) for rows, mean, each in statistics]
-            )
-        return join([torch.addmm(b, rows, w) for rows, (w, b) in zip(parts, self._folded(weight))])
+        return join([dense.linear(rows, *each) for rows, each in zip(parts, self._folded(weight))])
 
     def _folded(self, weight: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Per type, whitening and a trained weight as one matrix and one bias."""
         key = weight.data_ptr(), weight._version, weight.dtype, weight.device
         if self._last_folded[0] != key:
-            matrices = self.matrix.double() @ weight.double().T  # Autocast leaves doubles alone.
-            biases = -(self.mean.double()[:, None] @ matrices)[:, 0]
+            matrices = weight.double() @ self.matrix.double().mT  # Autocast leaves doubles alone.
+            biases = -(matrices @ self.mean.double()[..., None])[..., 0]
             self._last_folded = key, list(zip(matrices.to(weight), biases.to(weight)))
         return self._last_folded[1]
 
@@ -130,18 +135,35 @@ class EdgeNetwork(nn.Module):
         views = course.views
         types = [torch.full_like(v.chunk.examples.unit_counts, v.context_types[0]) for v in views]
         self.contexts.calibrate(join([view.context for view in views]), join(types))
+        self._whiten_once(views)
+
+    def _whiten_once(self, views: list[View]) -> None:
+        """Save each step the whitening, unless the views read only a small part of their table."""
+        readers = defaultdict(list)
+        for view in views:
+            readers[id(view.table)].append(view)
+        for group in readers.values():
+            if len(group[0].table) <= sum(len(view.node_owner) for view in group):
+                table = self.nodes(group[0].table, group[0].table_counts)
+                for view in group:
+                    view.table, view.whitened = table, True
 
     def forward(self, view: View) -> Tensor:
         return view.per_unit(self._on_edges(view))
 
+    def _on_nodes(self, view: View) -> Tensor:
+        def projected(rows: Tensor, counts: Sequence[int]) -> Tensor:
+            if view.whitened:
+                return F.linear(rows, self.ends.weight)
+            return self.nodes.project(rows, counts, self.ends.weight)
+
+        if view.rows is not None and len(view.table) < len(view.rows):  # Neighbourhoods overlap.
+            return projected(view.table, view.table_counts).index_select(0, view.rows)
+        return projected(view.nodes, view.chunk.examples.graph.node_counts)
+
     def _on_edges(self, view: View) -> Tensor:
         # Layers are applied as functions, since calling a module outweighs a small graph's work.
-        counts, whole = view.chunk.examples.graph.node_counts, view.chunk.examples.whole
-        if whole is not None and view.rows is not None and len(view.table) < len(view.rows):
-            nodes = self.nodes.project(view.table, whole.node_counts, self.ends.weight)
-            nodes = nodes.index_select(0, view.rows)  # The neighbourhoods overlap.
-        else:
-            nodes = self.nodes.project(view.nodes, counts, self.ends.weight)
+        nodes, counts = self._on_nodes(view), view.chunk.examples.graph.node_counts
         weight = self.context.weight
         if view.context.shape[1] > 0:
             sizes = [len(view.context) * (t == view.context_types[0]) for t in range(len(counts))]
@@ -149,21 +171,22 @@ class EdgeNetwork(nn.Module):
             nodes = nodes + F.pad(context, (len(weight), 0)).index_select(0, view.node_owner)
         structure = view.structure.to(nodes.dtype)
         # In place, because fresh memory for each edge's vector costs more than the arithmetic.
-        first = F.linear(structure, self.structure.weight, weight[:, 0]).add_(view.at_ends(nodes))
+        first = _from_few(structure, self.structure.weight, weight[:, 0]).add_(view.at_ends(nodes))
         hidden, (narrow, _, wide) = self.hidden, cast("list[nn.Linear]", self.gate)
-        gate = F.silu(F.linear(structure, narrow.weight, narrow.bias))
+        gate = F.silu(_from_few(structure, narrow.weight, narrow.bias))
         gate = F.linear(gate, wide.weight, wide.bias + 1)
         if view.flows is not None:
             gate *= view.flows.sum(1, keepdim=True).sqrt().to(gate.dtype)
-        return first.add_(F.linear(first.relu(), hidden.weight, hidden.bias).relu_()) * gate
+        return first.add_(dense.linear(first.relu(), hidden.weight, hidden.bias).relu_()) * gate
 
     def outputs(self, view: View, columns: Tensor) -> Tensor:
         """``[K, units]``: of each unit's outputs, those in its example's K ``columns``."""
         weight = self.head.weight
         if len(weight) > weight.shape[1] // 2:
             return self.along(view, self(view), F.one_hot(columns, len(weight)))
-        every = view.per_unit(F.linear(self._on_edges(view), weight))
-        return every.T.gather(0, columns.index_select(1, view.unit_owner))
+        sizes = view.chunk.examples.unit_sizes
+        every = sum_by(view.units, F.linear(self._on_edges(view), weight).T, len(sizes))
+        return every.gather(0, columns.index_select(1, view.unit_owner)) / sizes
 
     def along(self, view: View, hidden: Tensor, directions: Tensor) -> Tensor:
         """``[K, units]``: each unit's outputs, projected on its example's K ``directions``."""
@@ -173,6 +196,11 @@ class EdgeNetwork(nn.Module):
             return torch.stack([(hidden * each.index_select(0, owner)).sum(1) for each in weights])
         own_rows = hidden.split(view.chunk.examples.unit_counts.tolist())
         return torch.cat([each @ rows.T for each, rows in zip(weights.unbind(1), own_rows)], dim=1)
+
+
+def _from_few(columns: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """A linear layer on a few columns. In this layout, the weight's gradient is much quicker."""
+    return torch.addmm(bias, columns, weight.T.contiguous() if weight.requires_grad else weight.T)
 
 
 class EffectNetwork(EdgeNetwork):

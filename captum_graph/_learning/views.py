@@ -35,6 +35,7 @@ class View:
         structure: Per edge, facts that embeddings cannot tell: degrees, relation, and how much of
             a random walk from the target runs through it.
         flows: ``[edges, WALK_STEPS]``, that share at each step; ``None`` for whole graphs.
+        whitened: Whether the network in training has whitened the table.
     """
 
     chunk: Chunk
@@ -45,6 +46,12 @@ class View:
     context: Tensor
     structure: Tensor
     flows: Tensor | None
+    whitened: bool = False
+
+    @property
+    def table_counts(self) -> tuple[int, ...]:
+        """The table's rows of each node type."""
+        return (self.chunk.examples.whole or self.chunk.examples.graph).node_counts
 
     @property
     def nodes(self) -> Tensor:

@@ -13,7 +13,7 @@ _WIDE_VECTORS = (
 )
 _LEAST_WIDTH = 48
 _LEAST_WORK = 2**24
-"""Multiplications. Below this, or on narrower matrices, padding the rows outweighs the gain."""
+"""Multiplications. Below this, or on narrower matrices, joining its two parts outweighs the gain."""
 
 
 def suits(rows: Any, weight: Tensor) -> bool:
@@ -40,18 +40,12 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # oneDNN keeps half a MiB for each shape that it meets, so there are 16 heights to a doubling.
-    count, width = rows.shape
-    step = 1 << max(count.bit_length() - 5, 0)
-    height = -(-count // step) * step
-    room = rows.untyped_storage().nbytes() // rows.element_size() - rows.storage_offset()
-    if rows.is_contiguous() and room >= height * width:
-        rows = rows.as_strided((height, width), (width, 1))
-    else:
-        rows = torch.cat([rows, rows.new_zeros(height - count, width)])
+    # oneDNN keeps half a MiB for each shape that it meets, so it gets 16 heights to a doubling.
+    spare = len(rows) % (1 << max(len(rows).bit_length() - 5, 0))
+    most, rest = rows.contiguous().split([len(rows) - spare, spare])
     bias = None if bias is None else bias.contiguous()
-    result = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-    return result.resize_(count, len(weight))  # The next layer finds its room there.
+    result = torch.ops.mkldnn._linear_pointwise(most, weight, bias, "none", [], "")
+    return torch.cat([result, F.linear(rest, weight, bias)]) if spare else result
 
 
 class _Linear(torch.autograd.Function):
