@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch_geometric.data import Batch, Data
 from torch_geometric.utils import degree
 
 from captum_graph import MaskedModel
@@ -18,6 +19,7 @@ from captum_graph._replay import deferred, product, tape
 from captum_graph.attr import DeepLift, GNNExplainer, GradCam, IntegratedGradients, Saliency
 from captum_graph.errors import TooLargeError, UnsupportedModelError
 from captum_graph.extending import PlainAttribution
+from captum_graph.masking import EdgeMasks
 from captum_graph.metrics import fidelity
 from captum_graph.testing import graphs
 from helpers import FEATURES as D
@@ -78,13 +80,14 @@ def normalised(*layers):
 
 
 REWRITTEN = {
-    "GAT": (lambda i: gnn.GATConv(i, 4, heads=2), {"extreme", "scatter_sum", "gather"}),
-    "GAT, no loops": (lambda i: gnn.GATConv(i, 4, 2, add_self_loops=False), {"extreme"}),
-    "GATv2": (lambda i: gnn.GATv2Conv(i, 4, heads=2), {"extreme", "gather"}),
+    "GAT": (lambda i: gnn.GATConv(i, 4, heads=2), {"shares", "multiply"}),
+    "GAT, no loops": (lambda i: gnn.GATConv(i, 4, 2, add_self_loops=False), {"shares"}),
+    "GATv2": (lambda i: gnn.GATv2Conv(i, 4, heads=2), {"shares", "gather"}),
     "Transformer": (lambda i: gnn.TransformerConv(i, 4, heads=2), {"dots"}),
     "max": (lambda i: gnn.SAGEConv(i, 8, aggr="max"), {"extreme"}),
     "wide min": (lambda i: gnn.EdgeConv(nn.Linear(2 * i, 16), aggr="min"), {"extreme"}),
-    "softmax": (lambda i: gnn.GENConv(i, 8), {"extreme", "scatter_sum"}),
+    "softmax": (lambda i: gnn.GENConv(i, 8), {"shares"}),
+    "own softmax": (lambda i: gnn.GeneralConv(i, 8, heads=2, attention=True), {"scatter_sum"}),
     "batch norm": (lambda i: gnn.GINConv(normalised(nn.Linear(i, 8))), {"multiply"}),
 }
 
@@ -119,6 +122,29 @@ def test_replays_equal_plain_passes(layer, large, dataset, wrt):
     fused(compare) if large else compare()
     assert "batch_norm" not in names or layer == "softmax"
     assert names >= expected_steps or not large or wrt != "edges"
+
+
+@pytest.mark.parametrize("layer", ["GAT", "GAT, no loops", "Transformer", "softmax"])
+@given(graph=graphs(), scale=st.sampled_from([1e-12, 0.3, 1, 3]), seed=st.integers(0, 99))
+def test_a_whole_softmax_equals_the_rules_for_its_parts(layer, graph, scale, seed):
+    conv, generator = REWRITTEN[layer][0](D), torch.Generator().manual_seed(seed)
+    graph = Batch.from_data_list([make_graph(), Data(x=graph.x, edge_index=graph.edge_index)])
+    masked = MaskedModel(lambda x, edge_index: conv(x, edge_index).tanh(), graph, index=[0])
+    draws = torch.rand(1, graph.num_edges, generator=generator)
+    point = (scale * draws * (draws > 0.2 * (seed % 2))).requires_grad_()
+
+    def derivatives():
+        outputs = masked(point)
+        (plain,) = torch.autograd.grad(outputs.sum(), point, retain_graph=True)
+        (first,) = torch.autograd.grad(outputs.sum(), point, create_graph=True)
+        smooth = point.min() > 1e-3  # There is a kink where a node loses its last edge.
+        second = torch.autograd.grad(first.sum(), point) if smooth else ()
+        return outputs, plain, first, second
+
+    whole = derivatives()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(EdgeMasks, "quick_softmax", lambda *_: None)
+        assert_close(whole, derivatives(), atol=1e-8, rtol=1e-6)
 
 
 def test_bond_embeddings_are_summed_from_a_table():

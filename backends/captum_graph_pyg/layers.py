@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch_geometric.nn import EdgePooling, MessagePassing
+from torch_geometric.nn import EdgePooling, MessagePassing, aggr, conv
 from torch_geometric.nn.pool.select import SelectTopK
 from torch_geometric.utils import coalesce, softmax
 
+from captum_graph.backend import wrapping
 from captum_graph.masking import EdgeMasks
 
 
@@ -41,9 +42,33 @@ def selection(module: nn.Module, args: tuple, output: Any) -> tuple[Tensor, Tens
     return output.node_index, softmax(logits, batch)
 
 
+def _softmax(
+    masks: EdgeMasks,
+    original: Callable,
+    src: Tensor,
+    index: Tensor | None = None,
+    ptr: Tensor | None = None,
+    num_nodes: int | None = None,
+    dim: int = 0,
+) -> Tensor:
+    if index is not None and index in masks.provenance and ptr is None and num_nodes is not None:
+        by_rows = dim % src.dim() == 0 and index.shape == src.shape[:1]
+        ids = masks.provenance.ids(index)
+        if by_rows and (whole := masks.quick_softmax(src, index, ids, num_nodes)) is not None:
+            return whole
+    return original(src, index, ptr, num_nodes, dim)
+
+
+_SOFTMAXES: dict[tuple[Any, str], Callable] = {
+    (module, "softmax"): _softmax
+    for module in (aggr.basic, conv.gat_conv, conv.gatv2_conv, conv.hgt_conv, conv.transformer_conv)
+}
+
+
 @contextmanager
 def masking(masks: EdgeMasks, modules: Sequence[nn.Module]) -> Iterator[None]:
     with ExitStack() as stack:
+        stack.enter_context(wrapping(_SOFTMAXES, masks))
         for module in modules:
             if masks.scales is not None and isinstance(module, MessagePassing):
                 _scale_messages(module, masks, stack)

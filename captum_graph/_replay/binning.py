@@ -13,6 +13,10 @@ from captum_graph._replay.fusion import as_lookup, per_head
 from captum_graph._replay.product import DTYPES
 from captum_graph._replay.tape import Step, row_index
 from captum_graph.masking.primitives import weighted_sum
+from captum_graph.masking.softmax import shares, weighted_softmax
+
+_BROADCAST_FROM = 16
+"""The width from which broadcasting a column is quick."""
 
 
 class Binning:
@@ -32,6 +36,11 @@ class Binning:
                 torch.mul, (flat, per_head(weights, flat.shape[1])), {}, flat.shape, step.dtype
             )
             rows = self._on_bins(scatter_sum, index, size, weighted, step)
+        elif step.func is weighted_softmax:
+            logits, weights, index, size = step.args
+            flat = _flat(logits)
+            each = per_head(weights, flat.shape[1] if flat.shape[1] < _BROADCAST_FROM else 1)
+            rows = self._on_bins(shares, index, size, flat, step, each)
         elif step.name == "scatter_reduce" and (index := _extreme_index(step)) is not None:
             out, how = step.args[0].flatten(1), step.args[4]
             worst = -torch.inf if how == "amax" else torch.inf

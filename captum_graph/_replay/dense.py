@@ -13,7 +13,7 @@ _WIDE_VECTORS = (
 )
 _LEAST_WIDTH = 48
 _LEAST_WORK = 2**24
-"""Multiplications. Below this, or on narrower matrices, joining its two parts outweighs the gain."""
+"""Multiplications. Below this, or on narrower matrices, copying the result outweighs the gain."""
 
 
 def suits(rows: Any, weight: Tensor) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from captum_graph._replay.tape import Step, Tape, is_position_vector, leaves, map_leaves, row_index
 from captum_graph.masking.primitives import along, weighted_sum
+from captum_graph.masking.softmax import weighted_softmax
 
 _POINTWISE = frozenset(
     """__eq__ __invert__ __rdiv__ __rsub__ abs add celu clamp clamp_min contiguous detach
@@ -86,6 +87,9 @@ def _union(demands: list[Rows], step: Step) -> Rows:
     if len(some) < len(demands) or not step.shape:
         return None
     rows = _marked(torch.cat(some), step.shape[0]).nonzero().squeeze(1)
+    if step.func is weighted_softmax:  # An entry needs all those of its bin.
+        bins, size = step.args[2:]
+        rows = _into(bins[rows], size, bins)[0]
     return rows if 0 < len(rows) < _WORTHWHILE * step.shape[0] else None
 
 
@@ -109,6 +113,9 @@ def _narrow(step: Step, rows: Rows, take: Take) -> Step | None:
     if step.func is weighted_sum and args[1] == 0:
         entries, index = _into(rows, step.shape[0], args[2])
         return narrowed(take(args[0], entries), 0, index, take(args[3], entries), len(rows))
+    if step.func is weighted_softmax:
+        used, index = args[2][rows].unique(return_inverse=True)
+        return narrowed(take(args[0], rows), take(args[1], rows), index, len(used))
     scatters = name in ("index_add", "scatter_add", "scatter_reduce") and len(args) >= 4
     if scatters and args[1] == 0 and (bins := row_index(args[2], args[3])) is not None:
         entries, index = _into(rows, step.shape[0], bins)

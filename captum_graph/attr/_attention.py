@@ -76,6 +76,9 @@ def _spread(weights: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _logits_of(value: Step, index: Tensor) -> Any:
     """``logits``, if the value is ``exp(logits - peak)`` over its own sum by ``index``."""
+    whole = value.args[0] if _named(value, "mul") else value
+    if _named(whole, "weighted_softmax"):
+        return whole.args[0] if torch.equal(whole.args[2], index) else None
     faded = _named(value, "mul") and _named(value.args[0], "div")
     if faded and not _named(value.args[0].args[1], "where"):
         return None

@@ -23,7 +23,14 @@ def _into_bins(messages: Tensor, index: Tensor, ids: Tensor, size: int, how: str
     return out.scatter_reduce(0, spread, messages, how, include_self=how == "sum")
 
 
+@wrap_torch_function(lambda logits, *_: (logits,))
+def _whole_softmax(logits: Tensor, index: Tensor, ids: Tensor, size: int) -> Tensor | None:
+    """One call to the mode, which answers if it has a quick way."""
+    return None
+
+
 _RULES: dict[str, Callable[..., Any]] = {
+    "_whole_softmax": reductions.softmax,
     "_into_bins": reductions.into_bins,
     "scatter": reductions.scatter,
     "scatter_add": reductions.scatter_reduce,
@@ -78,11 +85,17 @@ class EdgeMasks(MaskState, TorchFunctionMode):
 
     def softmax(self, logits: Tensor, index: Tensor, ids: Tensor, size: int) -> Tensor:
         """For backends: normalise ``logits`` over the entries that share an index."""
+        if (whole := self.quick_softmax(logits, index, ids, size)) is not None:
+            return whole
         with self.library_layer():
             peak = self.reduce(logits.detach(), index, ids, size, "amax")
             exponentials = (logits - peak.index_select(0, index)).exp()
             total = self.reduce(exponentials, index, ids, size, "sum")
             return exponentials / total.index_select(0, index)
+
+    def quick_softmax(self, logits: Tensor, index: Tensor, ids: Tensor, size: int) -> Tensor | None:
+        """As ``softmax``, or ``None`` where the library's own code should run."""
+        return _whole_softmax(logits, index, ids, size)
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None

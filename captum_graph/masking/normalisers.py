@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from captum_graph.masking.primitives import once
+from captum_graph.masking.primitives import largest_exponent, once
 from captum_graph.masking.provenance import MOVES
 from captum_graph.masking.state import Kind, MaskState
 
@@ -74,10 +74,9 @@ def subtract(state: MaskState, input: Any, other: Any, **options: Any) -> Any:
 
 
 def exponential(state: MaskState, input: Tensor) -> Any:
-    """A deleted edge may lie far above the maximum of those that are left."""
     if state.noted(input, Kind.PEAK):
         # Unlike clamp, this has a backward pass of one kernel.
-        input = F.hardtanh(input, -math.inf, math.log(torch.finfo(input.dtype).max) / 2)
+        input = F.hardtanh(input, -math.inf, largest_exponent(input.dtype))
     return state.note(input.exp(), Kind.EXPONENTIAL)
 
 

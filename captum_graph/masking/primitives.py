@@ -55,6 +55,11 @@ def unfollowed(index: Tensor) -> Tensor:
     return index.double().to(index.dtype)
 
 
+def largest_exponent(dtype: torch.dtype) -> float:
+    """A deleted edge may lie far above the maximum of those that are left, and is cut to this."""
+    return math.log(torch.finfo(dtype).max) / 2
+
+
 def at_most_one(weights: Tensor) -> Tensor:
     """Clamp from above, keeping at 1 the slope from below: the side where deletion lies."""
     return torch.where(weights > 1, 1.0, weights)

@@ -14,6 +14,7 @@ from torch.overrides import has_torch_function_unary
 
 from captum_graph.errors import UnsupportedModelError
 from captum_graph.masking.primitives import along, at_most_one, is_finite, once, weighted_sum
+from captum_graph.masking.softmax import weighted_softmax
 from captum_graph.masking.state import Kind, MaskState
 
 
@@ -55,9 +56,7 @@ def reduce_edges(
     detached = state.noted(source, Kind.DETACHED)
     weights = weights if weights.dtype == source.dtype else weights.to(source.dtype)
     each = along(weights, dim, ndim)
-    # A recording must hold for any mask, so only a pass without gradients may look first.
-    if state.sanitise and (torch.is_grad_enabled() or not is_finite(source)):
-        source = torch.where((each == 0) & ~source.isfinite(), 0.0, source)
+    source = _sanitised(state, source, each)
 
     @once
     def count() -> Tensor:
@@ -76,12 +75,7 @@ def reduce_edges(
         if not include_self:
             return total + out * (1 - at_most_one(count()))
 
-        @once
-        def presence() -> Tensor | None:
-            # Self-loops that the model added keep every bin present, which saves the fading.
-            fades = ids.new_ones(size).scatter_reduce_(0, index, ids, "amin").any()
-            return at_most_one(count()) if fades else None
-
+        presence = once(lambda: at_most_one(count()) if _may_fade(index, ids, size) else None)
         return state.note(total if from_zeros else out + total, Kind.TOTAL, presence)
     if reduce == "prod":
         factors = 1 + at_most_one(each) * (source - 1)
@@ -106,6 +100,33 @@ def reduce_edges(
     empty = torch.where(out.isfinite(), out, 0.0)
     faded = torch.lerp(empty, torch.where(value.isinf(), empty, value), present)
     return state.note(torch.where(out.isinf() & (present == 0), out, faded), Kind.PEAK)
+
+
+def _sanitised(state: MaskState, source: Tensor, weights: Tensor) -> Tensor:
+    # A recording must hold for any mask, so only a pass without gradients may look first.
+    if state.sanitise and (torch.is_grad_enabled() or not is_finite(source)):
+        return torch.where((weights == 0) & ~source.isfinite(), 0.0, source)
+    return source
+
+
+def _may_fade(index: Tensor, ids: Tensor, size: int) -> bool:
+    """Self-loops that the model added keep every bin present, which saves the fading."""
+    return bool(ids.new_ones(size).scatter_reduce_(0, index, ids, "amin").any())
+
+
+def softmax(state: MaskState, logits: Tensor, index: Tensor, ids: Tensor, size: int) -> Any:
+    """Leaves all that is unusual to the rules for a softmax's parts."""
+    if state.weights is None or logits.dtype.itemsize < 4 or logits.numel() == 0:
+        return NotImplemented
+    if state.weights.requires_grad and not torch.is_grad_enabled():
+        return NotImplemented
+    weights, index, ndim = state.weights_of(ids).to(logits.dtype), index.long(), logits.dim()
+    logits = _sanitised(state, logits, along(weights, 0, ndim))
+    found = weighted_softmax(logits, weights, index, size)
+    if not _may_fade(index, ids, size):
+        return found
+    present = at_most_one(weights.new_zeros(size).index_add(0, index, weights))
+    return found * along(present.square().index_select(0, index), 0, ndim)
 
 
 def _is_message(state: MaskState, source: Tensor, dim: int) -> bool:
