@@ -57,7 +57,7 @@ class MaskedModel(nn.Module):
             if job is None or not job.inputs.single or job.count_examples() != 1:
                 raise InputError("MaskedModel takes one graph, and at most one node or link")
             self.num_edges = job.sample.num_edges
-            next(self.chunks(job, torch.ones(1, self.num_edges))).model()
+            next(self.chunks(job, torch.ones(1, self.num_edges, device="cpu"))).model()
 
     def open(
         self, internal_batch_size: int | None = None, task: Task | None = None

@@ -176,16 +176,6 @@ def test_gradients_may_be_off_inside():
         Saliency(lambda g: model(g.x, g.edge_index).detach()).attribute(graph)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("method", METHODS)
-def test_a_gpu_gives_the_same_scores(method):
-    model, dataset = GraphNet(), make_dataset()
-    expected = explainer(method, model, dataset)(dataset)
-    dataset = [graph.cuda() for graph in dataset]
-    scores = explainer(method, model.cuda(), dataset)(dataset)
-    assert_close(scores, expected, atol=1e-4, rtol=0, check_device=False)
-
-
 def test_shapley_values_of_graphs_with_more_edges_than_coalitions_share_passes():
     method = ShapleyValues(GraphNet(), task="multiclass")
     dataset = [make_graph(nodes, 2 * nodes, nodes) for nodes in (3, 9, 20, 45)]

@@ -214,8 +214,9 @@ def _adjacency(graph: Graph, t: int, adjacency: Adjacency) -> Tensor:
     source, target = graph.schema.end_types[t]
     values = graph.fields[Field("edge", t, adjacency.name)]
     shape = (graph.node_counts[target], graph.node_counts[source], *values.shape[1:])
-    matrix = torch.sparse_coo_tensor(index.flip(0), values, shape, check_invariants=False)
-    matrix = matrix.coalesce()
+    matrix = torch.sparse_coo_tensor(
+        index.flip(0), values, shape, device=values.device, check_invariants=False
+    ).coalesce()
     return (
         matrix
         if adjacency.layout == torch.sparse_coo

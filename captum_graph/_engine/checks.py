@@ -39,7 +39,8 @@ def warn_once(
 
 def chance(count: int, seed: int, device: torch.device) -> Tensor:
     """Uniform numbers that leave the global generator alone."""
-    return torch.rand(count, generator=torch.Generator().manual_seed(seed)).to(device)
+    generator = torch.Generator().manual_seed(seed)
+    return torch.rand(count, generator=generator, device="cpu").to(device)
 
 
 def deletable(examples: Examples, rate: float | Tensor, seed: int) -> Tensor:

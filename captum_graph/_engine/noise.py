@@ -23,7 +23,7 @@ class Noise:
     def __init__(self, seed: int, place: Tensor, dtype: torch.dtype) -> None:
         self._place, self._dtype = place, dtype
         places = torch.arange(int(place.max()) + 1 if len(place) else 0, device=place.device)
-        self._keys = _mix((_mix(places) + int(_mix(torch.tensor(seed & _BITS)))) & _BITS)
+        self._keys = _mix((_mix(places) + _mix(places.new_tensor(seed & _BITS))) & _BITS)
 
     def _table(self, steps: range) -> Tensor:
         numbers = torch.arange(steps.start, steps.stop, device=self._keys.device)

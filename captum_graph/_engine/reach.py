@@ -52,12 +52,14 @@ class Ladder:
         fields = {}
         for field, values in graph.fields.items():
             size = sizes[field.side][field.type]
-            rows = torch.randint(max(len(values), 1), (size,), generator=generator)
+            rows = torch.randint(max(len(values), 1), (size,), generator=generator, device="cpu")
             fields[field] = drawn = values[rows.to(device)]
             if field.side == "node" and drawn.is_floating_point() and drawn.numel() > 0:
                 # Constant features would hide who sent a message. Float codes keep their floor.
                 spread = min(float(drawn.nan_to_num().abs().mean()) or 1.0, 0.4)
-                drawn += spread * torch.rand(drawn.shape, generator=generator).to(drawn)
+                drawn += spread * torch.rand(drawn.shape, generator=generator, device="cpu").to(
+                    drawn
+                )
         self.graph = Graph(graph.schema, counts, indices, fields, graph.origins[:1])
 
     def rung(self, nodes: Tensor) -> Tensor:
@@ -69,10 +71,10 @@ class Ladder:
         return torch.where(rung > 0, 2 * rung - 1, -2 * rung) * _LANES + lane % _LANES
 
     def _edges(self, generator: torch.Generator) -> Tensor:
-        nodes = torch.arange(self.used)
+        nodes = torch.arange(self.used, device="cpu")
         rung, lane, edges = self.rung(nodes), nodes % _LANES, []
         for step, turn, share in ((1, 0, 1.0), (1, 1, 0.5), (-1, 1, 1.0), (-1, 2, 0.5)):
-            kept = (torch.rand(self.used, generator=generator) < share) & (
+            kept = (torch.rand(self.used, generator=generator, device="cpu") < share) & (
                 (rung + step).abs() <= self.depth
             )
             if step < 0:

@@ -123,6 +123,7 @@ class Results:
             indices[first:].flatten(1),
             values.flatten(0, 1),
             shape[first:],
+            device=values.device,
             is_coalesced=True,
             check_invariants=False,
         )

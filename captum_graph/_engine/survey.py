@@ -153,7 +153,7 @@ def _refuse_row_per_node(runner: Runner, sample: Examples, output: Tensor) -> No
         return
     nodes = torch.arange(graph.num_nodes + 1, device=graph.device).clamp(max=graph.num_nodes - 1)
     larger = graph.take(
-        nodes, torch.arange(graph.num_edges).to(nodes), graph.ends, None, graph.origins
+        nodes, torch.arange(graph.num_edges, device=graph.device), graph.ends, None, graph.origins
     )
     try:
         grew = len(runner.call(larger)) == len(nodes)

@@ -39,7 +39,7 @@ def shuffled(graphs: Any) -> Any:
     indexable = isinstance(graphs, Sized) and hasattr(graphs, "__getitem__")
     if not indexable or is_one_graph(graphs) or isinstance(graphs, _NOT_DATASETS):
         return graphs
-    return Subset(graphs, torch.randperm(len(graphs)).tolist())
+    return Subset(graphs, _random_order(len(graphs)).tolist())
 
 
 _NOT_DATASETS = (DataLoader, IterableDataset, Tensor, str, dict)
@@ -114,7 +114,7 @@ class Course:
             yield from (examples for _, examples in turns if examples is not None)
 
     def _in_batches(self, examples: Examples) -> Iterator[Examples]:
-        order = torch.randperm(examples.size).to(examples.graph.device)
+        order = _random_order(examples.size).to(examples.graph.device)
         explained = examples.edge_owner[examples.edge_place >= 0].bincount(minlength=examples.size)
         costs = explained[order].clamp(min=_EDGES_PER_EXAMPLE)
         for run in consecutive(costs, self._batch_size * _EDGES_PER_EXAMPLE, examples.size):
@@ -127,26 +127,26 @@ class Course:
     def _targets(self, graph: Graph, count: int) -> Iterator[tuple[tuple[int, ...], Tensor]]:
         focus = self.job.focus
         if focus is not None:
-            yield focus.types, focus.nodes[:, torch.randperm(focus.nodes.shape[1])[:count]]
+            yield focus.types, focus.nodes[:, _random_order(focus.nodes.shape[1])[:count]]
             return
         offsets = graph.offsets("node")
         for types in self.job.focus_choices(graph, self._links):
             if not self._links:
-                nodes = torch.randperm(graph.node_counts[types[0]])[:count] + offsets[types[0]]
+                nodes = _random_order(graph.node_counts[types[0]])[:count] + offsets[types[0]]
                 yield types, nodes[None].to(graph.device)
                 continue
             # Half are edges and half are random pairs, since users explain both.
             kinds = graph.type_of("node", graph.ends.contiguous())
             links = graph.ends[:, (kinds[0] == types[0]) & (kinds[1] == types[1])]
-            links = links[:, torch.randperm(links.shape[1])[:count]]
-            links[1, 1::2] = links[1, torch.randperm(links.shape[1])[1::2]]
+            links = links[:, _random_order(links.shape[1])[:count]]
+            links[1, 1::2] = links[1, _random_order(links.shape[1])[1::2]]
             yield types, links
 
     def train(
         self, network: nn.Module, lr: float, loss: Callable[[list[View], float], Tensor]
     ) -> None:
         """Minimise ``loss(batch, progress)``, where progress runs from 0 to 1."""
-        rounds = (torch.randperm(len(self.batches)).tolist() for _ in itertools.count())
+        rounds = (_random_order(len(self.batches)).tolist() for _ in itertools.count())
         order = itertools.chain.from_iterable(rounds)
         minimise(
             network,
@@ -158,7 +158,11 @@ class Course:
         )
 
 
+def _random_order(count: int) -> Tensor:
+    return torch.randperm(count, device="cpu")
+
+
 def random_like(values: Tensor, *shape: int) -> Tensor:
     """Uniform numbers in (0, 1), drawn on the CPU so that all devices train alike."""
-    draws = torch.rand(shape or values.shape, dtype=torch.float32).clamp(min=1e-7)
+    draws = torch.rand(shape or values.shape, dtype=torch.float32, device="cpu").clamp(min=1e-7)
     return draws.to(values.device, values.dtype, non_blocking=True)

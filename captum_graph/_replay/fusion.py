@@ -200,7 +200,7 @@ def as_lookup(messages: Any) -> tuple[Any, Tensor] | None:
 def _distinct_rows(values: Tensor) -> tuple[Tensor, Tensor] | None:
     """A short table of a constant's rows, if they repeat as the embeddings of bonds do."""
     rows = values.flatten(1)
-    probe = torch.arange(rows.shape[1]).to(rows).cos()
+    probe = torch.arange(rows.shape[1], dtype=rows.dtype, device=rows.device).cos()
     hashes, column = (rows @ probe).unique(return_inverse=True)
     if 4 * len(hashes) > len(rows):
         return None

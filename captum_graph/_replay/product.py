@@ -132,9 +132,10 @@ class _Matrix:
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
         """The cells of ``left @ right.T``."""
         if left.dtype not in self._zeros:
+            zeros = left.new_zeros(len(self.column))
             with quiet_sparse():
                 self._zeros[left.dtype] = torch.sparse_csr_tensor(
-                    self.row_starts, self.column, left.new_zeros(len(self.column)), self.shape
+                    self.row_starts, self.column, zeros, self.shape, device=zeros.device
                 )
         return torch.sparse.sampled_addmm(self._zeros[left.dtype], left, right.T, beta=0).values()
 

@@ -99,7 +99,9 @@ class LearnedAttribution(GraphAttribution):
                     job, viewer, self.level == "link", steps, batch_size, targets, distributed
                 )
                 sizes = Sizes.of(course.batches[0][0], self.task)
-                network = self._build(sizes).to(job.sample.device, _working_dtype(job))
+                with torch.device("cpu"):  # So that all devices start from the same weights.
+                    network = self._build(sizes)
+                network.to(job.sample.device, _working_dtype(job))
                 self._train(network, course, viewer)
                 self.network, self._sizes = network.requires_grad_(False), sizes
                 self._verified = []

@@ -90,7 +90,7 @@ class TaskAgnosticAttribution(LearnedAttribution):
             raise InputError("pass either head= or condition=")
         if head is None and (target is not None or task is not None):
             raise InputError("target= and task= describe a head, and cannot go with condition=")
-        given = None if condition is None else torch.as_tensor(condition).detach()
+        given = None if condition is None else torch.as_tensor(condition, device="cpu").detach()
         if given is not None and (given.dim() not in (1, 2) or not given.isfinite().all()):
             raise InputError(
                 f"condition must be finite, and [d] or [K, d], not {list(given.shape)}"

@@ -46,7 +46,7 @@ def stability(
     def scored(graphs: list[Any]) -> list[Any]:
         return [explain(graphs[0])] if stream.single else _by_item(explain(graphs), read)
 
-    before, total = scored(natives), torch.zeros(())
+    before, total = scored(natives), torch.zeros((), device="cpu")
     for sample in range(n_samples):
         kept = [_survivors(flat, rate, seed * n_samples + sample, undirected) for _, flat in read]
         changed = [backend.export(flat.keep_edges(k)) for (backend, flat), k in zip(read, kept)]
@@ -71,7 +71,9 @@ def _survivors(graph: Graph, rate: float, seed: int, undirected: bool | None) ->
     source, target = graph.ends
     place = rank_within(graph.node_graph[source], graph.num_graphs)
     draws = Noise(seed, place, torch.float32).uniform(range(1))[0]
-    leader = torch.minimum(find_partners(graph, undirected), torch.arange(len(place)).to(place))
+    leader = torch.minimum(
+        find_partners(graph, undirected), torch.arange(len(place), device=graph.device)
+    )
     return (draws[leader] >= rate) | (source == target)
 
 

@@ -1,0 +1,118 @@
+"""Scores do not depend on the device, and all is made on the device of the graphs.
+
+Without a GPU, torch's default device is set to one that holds no values. A tensor that is made
+there, and not beside the graphs, fails as one on the CPU would beside graphs on a GPU.
+"""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import test_heterogeneous as typed
+from captum_graph import MaskedModel, metrics
+from captum_graph.attr import TAGE, IntegratedGradients, Saliency
+from test_fast_paths import REWRITTEN, fused
+from zoo import METHODS, ON_ENCODERS, GraphNet, NodeNet, explainer, make_dataset, make_graph
+
+GPU = "cuda"
+
+
+@pytest.fixture(params=["another default device", pytest.param("GPU", marks=pytest.mark.gpu)])
+def assert_same_elsewhere(request):
+    def check(work, model, inputs):
+        expected = work(model, inputs)
+        if request.param == "GPU":
+            many = isinstance(inputs, list)
+            result = work(model.to(GPU), [g.to(GPU) for g in inputs] if many else inputs.to(GPU))
+        else:
+            with torch.device("meta"):
+                result = work(model, inputs)
+        assert_close(result, expected, atol=1e-4, rtol=0, check_device=False)
+
+    return check
+
+
+@pytest.mark.parametrize("layer", ["GCN", "GAT"])
+@pytest.mark.parametrize("method", METHODS)
+def test_graphs(method, layer, assert_same_elsewhere):
+    def work(model, dataset):
+        return explainer(method, model, dataset)(dataset)
+
+    assert_same_elsewhere(work, GraphNet(layer), make_dataset())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_nodes(method, assert_same_elsewhere):
+    def work(model, graph):
+        return explainer(method, model, graph, "node")(graph, index=[0, 5]).to_dense()
+
+    assert_same_elsewhere(work, NodeNet(), make_graph(40, 60))
+
+
+class LinkNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.nodes = NodeNet()
+
+    def forward(self, x, edge_index, edge_label_index):
+        source, target = self.nodes(x, edge_index)[edge_label_index]
+        return source * target
+
+
+@pytest.mark.parametrize("method", sorted(set(METHODS) - ON_ENCODERS))
+def test_links(method, assert_same_elsewhere):
+    def work(model, graph):
+        return explainer(method, model, graph, "link")(graph, links=[[0, 1], [5, 7]]).to_dense()
+
+    assert_same_elsewhere(work, LinkNet(), make_graph(40, 60))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_heterogeneous_graphs(method, assert_same_elsewhere):
+    def work(model, graph):
+        return typed.flat(explainer(method, model, graph, "node")(graph, index=("paper", [0, 3])))
+
+    assert_same_elsewhere(work, typed.MODELS["HeteroConv"](), typed.make_graph())
+
+
+@pytest.mark.parametrize("wrt", ["edges", "nodes", "node_features"])
+@pytest.mark.parametrize("layer", ["GAT", "Transformer", "max", "softmax", "batch norm"])
+def test_large_replays(layer, wrt, assert_same_elsewhere):
+    def work(model, graph):
+        method = IntegratedGradients(model)
+        options = {"index": [0, 5], "n_steps": 6, "internal_batch_size": 2, "wrt": wrt}
+        return fused(lambda: method.attribute(graph, **options))[0].to_dense()
+
+    make = REWRITTEN[layer][0]
+    assert_same_elsewhere(work, NodeNet(lambda inputs, _: make(inputs), depth=1), make_graph())
+
+
+def test_metrics(assert_same_elsewhere):
+    def work(model, dataset):
+        scores = Saliency(model).attribute(dataset)
+        asking = ("fidelity", "fidelity_curve", "robust_fidelity", "node_removal_fidelity")
+        return [
+            *(getattr(metrics, name)(model, dataset, scores, task="multiclass") for name in asking),
+            metrics.stability(Saliency(model).attribute, dataset),
+            metrics.select_edges(dataset[0], scores[0], k=2),
+        ]
+
+    assert_same_elsewhere(work, GraphNet(), make_dataset())
+
+
+def test_masked_model(assert_same_elsewhere):
+    def work(model, graph):
+        return MaskedModel(model, graph)(graph.x.new_full((2, graph.num_edges), 0.5))
+
+    assert_same_elsewhere(work, GraphNet(), make_graph())
+
+
+def test_saved_explainers(tmp_path, assert_same_elsewhere):
+    model, dataset = GraphNet(), make_dataset()
+    TAGE(model, steps=6, width=8).fit(dataset).save(tmp_path / "tage")
+
+    def work(model, dataset):
+        return TAGE.load(tmp_path / "tage", model).attribute(dataset, condition=[1.0, 0, 0])
+
+    assert_same_elsewhere(work, model, dataset)
