@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch_geometric.nn import Set2Set
 
 import test_heterogeneous as typed
 from captum_graph import MaskedModel, metrics
@@ -86,6 +87,22 @@ def test_large_replays(layer, wrt, assert_same_elsewhere):
 
     make = REWRITTEN[layer][0]
     assert_same_elsewhere(work, NodeNet(lambda inputs, _: make(inputs), depth=1), make_graph())
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.nodes, self.readout, self.cudnn = NodeNet(), Set2Set(3, 2), []
+
+    def forward(self, x, edge_index, batch):
+        self.cudnn.append(torch.backends.cudnn.enabled)
+        return self.readout(self.nodes(x, edge_index), batch)
+
+
+def test_recurrent_layers_run_without_cudnn(assert_same_elsewhere):
+    model = Recurrent()
+    assert_same_elsewhere(lambda *a: Saliency(a[0]).attribute(a[1], 0), model, make_dataset())
+    assert torch.backends.cudnn.enabled and set(model.cudnn) == {False}
 
 
 def test_metrics(assert_same_elsewhere):

@@ -28,7 +28,7 @@ def _call_once(known: dict, function: Callable, *args: Any, **kwargs: Any) -> An
 
 def _state(values: tuple) -> list[Any] | None:
     """What changes if the values do, or ``None`` if that cannot be told."""
-    state = []
+    state: list[Any] = []
     with torch._C.DisableTorchFunction():
         for value in values:
             if type(value) is Tensor and value.layout is torch.strided and not value.is_inference():

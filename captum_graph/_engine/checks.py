@@ -11,7 +11,7 @@ from torch import Tensor
 
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.runner import Masking, Runner
-from captum_graph._engine.survey import Profile, agree
+from captum_graph._engine.survey import Profile
 from captum_graph._ragged import starts_of
 from captum_graph.errors import CaptumGraphWarning, SlowPathWarning, UnsupportedModelError
 
@@ -123,7 +123,9 @@ def _problem_in_trials(
             masked = runner.outputs(examples, (~deleted).to(profile.dtype), sanitise=True)
         except Exception as error:
             return f"masks cannot follow this model's edges ({type(error).__name__}: {error})"
-        if not agree(masked, expected, expected if scale is None else torch.cat([scale, expected])):
+        if not runner.agree(
+            masked, expected, expected if scale is None else torch.cat([scale, expected])
+        ):
             gap = float((masked - expected).abs().max())
             return (
                 f"masks cannot follow this model's edges: a 0/1 mask is off by {gap:.2g} from "
@@ -156,7 +158,9 @@ def _messages_are_covered(runner: Runner, profile: Profile, examples: Examples) 
     other = replace(examples, graph=replace(graph, edge_indices=tuple(rewired)))
     silent = torch.zeros(graph.num_edges, dtype=profile.dtype, device=graph.device)
     try:
-        return agree(*(runner.outputs(each, silent, "message") for each in (examples, other)))
+        return runner.agree(
+            *(runner.outputs(each, silent, "message") for each in (examples, other))
+        )
     except Exception:
         return False
 
@@ -176,7 +180,7 @@ def check_unions(runner: Runner, profile: Profile, examples: Examples) -> bool:
         # Copies of one graph would hide statistics that are taken over the batch.
         sample = sample.without(deletable(sample, 0.3, 0) & (sample.edge_owner > 0))
         alone = torch.cat([runner.outputs(part) for part in sample.split(1, 1)])
-        profile.batchable = agree(runner.outputs(sample), alone)
+        profile.batchable = runner.agree(runner.outputs(sample), alone)
     except Exception:
         profile.batchable = False
     profile.passed.add(check)

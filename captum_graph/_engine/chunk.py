@@ -14,7 +14,6 @@ from captum_graph._engine import checks
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import Job
 from captum_graph._engine.results import read_rows
-from captum_graph._engine.survey import agree
 from captum_graph._engine.tasks import Goal, Targets, Task
 from captum_graph._engine.variables import Variables, Wrt
 from captum_graph._ragged import sum_by
@@ -192,7 +191,9 @@ class Chunk:
         tape = optimise(tape)
         if profile.replayable is None:
             with torch.no_grad():
-                profile.replayable = agree(tape(point), self.outputs.repeat(copies, 1))
+                profile.replayable = self.job.runner.agree(
+                    tape(point), self.outputs.repeat(copies, 1)
+                )
         return tape if profile.replayable else None
 
     def switches(
@@ -286,7 +287,9 @@ class Chunk:
 
     def _explain_missing_gradient(self) -> None:
         with torch.no_grad():
-            changed = not agree(self.model(sanitise=True)(self.inputs * 0), self.outputs)
+            changed = not self.job.runner.agree(
+                self.model(sanitise=True)(self.inputs * 0), self.outputs
+            )
         if changed:
             raise UnsupportedModelError(
                 "no gradient flows from the model's output to what is attributed. Look for "

@@ -13,7 +13,6 @@ from captum_graph._engine import checks, memory
 from captum_graph._engine.examples import Examples, consecutive
 from captum_graph._engine.neighbourhoods import Context, Neighbourhoods
 from captum_graph._engine.reach import on_whole_graph
-from captum_graph._engine.survey import agree
 from captum_graph.graph import Graph
 
 if TYPE_CHECKING:
@@ -83,4 +82,4 @@ def _reproduces(job: Job, part: Examples, expected: Any, start: int) -> bool:
     except Exception:
         return False
     part.remember(actual)
-    return agree(actual, expected[start : start + part.size], expected)
+    return job.runner.agree(actual, expected[start : start + part.size], expected)

@@ -18,6 +18,7 @@ from captum_graph.masking.indexing import visible_indexing
 
 # Modules and the global generator are shared, so two threads take turns.
 _TURN = threading.RLock()
+_ON_CUDNN = (nn.RNNBase, nn.Conv1d, nn.Conv2d)
 
 
 def reachable_modules(value: Any, depth: int = 4) -> list[nn.Module]:
@@ -51,6 +52,7 @@ class Guard:
         self._overrides: Callable[[nn.Module], dict[str, Any]] = lambda module: {}
         self._saved: dict[int, tuple[bool, dict[str, Any], dict[str, Any]]] = {}
         self._thread: int | None = None
+        self._cudnn = torch.backends.cudnn.enabled
 
     def adopt(self, model: Any) -> None:
         for root in reachable_modules(model):
@@ -61,6 +63,9 @@ class Guard:
                 state = (module.training, dict(vars(module)), dict(module._buffers.items()))
                 self._saved[id(module)] = state
             self.modules += new
+            # cuDNN has no backward pass for an RNN in eval mode, and rounds to TF32 unasked.
+            if any(isinstance(module, _ON_CUDNN) for module in new):
+                torch.backends.cudnn.enabled = False
             if any(module.training for module in new):
                 root.eval()
             self._override(new)
@@ -89,6 +94,8 @@ class Guard:
             self.adopt(module)
 
     def _restore(self) -> None:
+        if self._cudnn != torch.backends.cudnn.enabled:
+            torch.backends.cudnn.enabled = self._cudnn
         for module in self.modules:
             training, attributes, buffers = self._saved[id(module)]
             state = vars(module)
@@ -104,9 +111,9 @@ class Guard:
 @contextmanager
 def guarded(gradients: bool) -> Iterator[Guard]:
     """On any exit, adopted modules and the global generators are as they were."""
-    guard = Guard()
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with _TURN, ExitStack() as stack:
+        guard = Guard()
         stack.enter_context(torch.random.fork_rng(devices))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(gradients))

@@ -116,12 +116,14 @@ class Job:
             runner.level in ("node", "link"),
         )
         runner.reads_only, runner.fusing = self.profile.reads_only, self.profile.fusing
+        runner.coarsest = self.profile.coarsest
 
     def _profile(self, sample: Graph) -> Profile:
         runner = self.runner
         dtypes = tuple((value.dtype, value.shape[1:]) for value in sample.fields.values())
         empty = tuple(count == 0 for count in sample.node_counts + sample.edge_counts)
-        key = (sample.schema, runner.level, sample.device, dtypes, empty)
+        autocast = torch._C._is_any_autocast_enabled()
+        key = (sample.schema, runner.level, sample.device, dtypes, empty, autocast)
         # Extra arguments may change what the model does, so nothing is remembered with them.
         profiles = {} if self.request.extra else self.subject.profiles
         if key in profiles:

@@ -16,8 +16,8 @@ from torch import Tensor
 from captum_graph._engine.checks import deletable
 from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.neighbourhoods import Context, Neighbourhoods, Reach
+from captum_graph._engine.rounding import is_coarse
 from captum_graph._engine.runner import Runner
-from captum_graph._engine.survey import agree
 from captum_graph.graph import Graph
 
 MAX_HOPS = 24
@@ -137,12 +137,15 @@ def measure_reach(
 def _measure(runner: Runner, ladder: Ladder, focus_types: tuple[int, ...]) -> tuple[Reach, Context]:
     graph = ladder.graph
     focus = ladder.focus(focus_types) if focus_types else None
-    expected = runner.outputs(on_whole_graph(graph, focus, focus_types))
-    rounding = 8 * torch.finfo(expected.dtype).eps * expected.nan_to_num().abs().max()
+
+    def outputs(variant: Graph) -> Tensor:
+        return runner.outputs(on_whole_graph(variant, focus, focus_types))
+
+    expected = outputs(graph)
+    rounding = _rounding(expected, lambda: outputs(graph))
 
     def matters(variant: Graph) -> bool:
-        actual = runner.outputs(on_whole_graph(variant, focus, focus_types))
-        return bool(((actual - expected).abs() > rounding).any())
+        return bool(((outputs(variant) - expected).abs() > rounding).any())
 
     def hops_on(side: int, vary: Callable[[int, int], Graph]) -> int:
         unchanged = (hops for hops in range(ladder.depth) if not matters(vary(side, hops)))
@@ -166,13 +169,25 @@ def _measure(runner: Runner, ladder: Ladder, focus_types: tuple[int, ...]) -> tu
         return Reach(None, dead_relations=dead), Context.WHOLE
     reach = Reach(hops, receivers, dead)
     neighbourhoods = Neighbourhoods(graph, focus_types, reach, undirected=False)
-    for context in (Context.NONE, Context.STAND_INS, Context.RIM):
+    # Coarse rounding would hide wrong degrees at the rim, so there they are always kept.
+    contexts = (Context.NONE, Context.STAND_INS, Context.RIM)
+    for context in contexts[is_coarse(expected, runner.coarsest) :]:
         if _reproduces(runner, neighbourhoods, focus, context, expected):
             return reach, context
     # Normalising over the whole graph lets every edge matter; a parameter per node does not.
     if matters(ladder.cut(-1, ladder.depth - 1)):
         reach = Reach(None, dead_relations=dead)
     return reach, Context.WHOLE
+
+
+def _rounding(expected: Tensor, again: Callable[[], Tensor]) -> float:
+    """The least change that counts. It is no larger in half precision, or far hops would be lost.
+
+    A GPU adds messages up in another order each time, so that noise is measured.
+    """
+    noise = max(float((again() - expected).nan_to_num(0, 0, 0).abs().max()) for _ in range(3))
+    epsilon = torch.finfo(torch.promote_types(expected.dtype, torch.float32)).eps
+    return max(8 * epsilon * float(expected.nan_to_num().abs().max()), 4 * noise)
 
 
 def _reproduces(
@@ -191,7 +206,7 @@ def _reproduces(
                 kept[crop.edge_source[deleted]] = False
                 crop = crop.without(deleted)
                 expected = runner.outputs(on_whole_graph(graph.keep_edges(kept), target, types))
-            if not agree(runner.outputs(crop), expected, whole):
+            if not runner.agree(runner.outputs(crop), expected, whole):
                 return False
     except Exception:
         return False

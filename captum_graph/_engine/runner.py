@@ -14,6 +14,7 @@ from captum_graph._engine.binding import Binding
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.guard import Guard
 from captum_graph._engine.probabilities import as_logits
+from captum_graph._engine.rounding import agree
 from captum_graph._engine.tasks import Task
 from captum_graph._replay.deferred import DeferredGathers
 from captum_graph._replay.tape import map_leaves
@@ -64,6 +65,7 @@ class Runner:
     reads_only: bool = False
     """Whether the model is known to leave its input features alone."""
     fusing: Fusing | None = None
+    coarsest: torch.dtype = torch.float64
     passes: int = 0
     """How often the model has been called. Hooks tell by it that a pass has started again."""
 
@@ -141,6 +143,10 @@ class Runner:
             masks = EdgeMasks(weights, scales, sanitise)
         output = self.on_copy(examples.graph, self.links(examples), masks, fields, gates)
         return self.rows(output, examples)
+
+    def agree(self, actual: Tensor, expected: Tensor, scale: Tensor | None = None) -> bool:
+        """Whether two of the model's outputs are equal up to its rounding."""
+        return agree(actual, expected, scale, self.coarsest)
 
     def links(self, examples: Examples) -> Tensor | None:
         return local_focus(examples) if self.level == "link" else None

@@ -32,6 +32,8 @@ class Profile:
     weights: list[Tensor]
     """The parameters and buffers that it uses."""
     dtype: torch.dtype
+    coarsest: torch.dtype
+    """The least precise type that it computes in."""
     width: int
     """The widest row that it computes for a node or an edge."""
     bytes_per_row: float
@@ -56,6 +58,7 @@ class _Watcher(TorchFunctionMode):
         self.used: set[int] = set()
         self.widths: set[int] = set()
         self.bytes = 0
+        self.dtypes: set[torch.dtype] = set()
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
@@ -68,21 +71,10 @@ class _Watcher(TorchFunctionMode):
         dense = isinstance(result, Tensor) and result.layout == torch.strided
         if dense and result._base is None and not any(result is value for value in args):
             self.bytes += result.nbytes
+            self.dtypes.add(result.dtype)
             if result.dim() > 1 and len(result) in self.row_counts and len(result) > 0:
                 self.widths.add(result.numel() // len(result))
         return result
-
-
-def agree(actual: Tensor, expected: Tensor, scale: Tensor | None = None) -> bool:
-    """Equal up to rounding, wherever ``expected`` is finite."""
-    if actual.shape != expected.shape:
-        return False
-    finite = expected.isfinite()
-    if not finite.any():
-        return True
-    largest = (expected if scale is None else scale).nan_to_num(0, 0, 0).abs().max()
-    tolerance = torch.finfo(expected.dtype).eps ** 0.6 * largest
-    return bool(((actual - expected).abs() <= tolerance)[finite].all())
 
 
 @torch.no_grad()
@@ -106,12 +98,15 @@ def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
     # Wide input features are projected once, so they count for little.
     width = max([*(w // 16 if w > FEATURE_WIDTH and w in features else w for w in widths), 16])
     fusing = runner.fusing = Fusing(width)
+    halves = [dtype for dtype in (torch.bfloat16, torch.float16) if dtype in watcher.dtypes]
+    runner.coarsest = [*halves, rows.dtype][0]
     profile = Profile(
         schema=_least_schema(runner, sample, rows),
         modules=modules,
         read=read,
         weights=[tensor for key, tensor in owned.items() if scripted or key in watcher.used],
         dtype=rows.dtype,
+        coarsest=runner.coarsest,
         width=width,
         fusing=fusing,
         bytes_per_row=watcher.bytes / max(sample.cost, 1),
@@ -130,15 +125,15 @@ def _least_schema(runner: Runner, sample: Examples, expected: Tensor) -> Schema:
     lean = replace(schema, others=())
     narrowed = replace(sample, graph=sample.graph.narrowed(lean))
     try:
-        if agree(runner.outputs(narrowed), expected):
+        if runner.agree(runner.outputs(narrowed), expected):
             return lean
         runner.fusing = None  # Its rounding may have tipped a choice of the model's.
-        if agree(runner.outputs(narrowed), expected):
+        if runner.agree(runner.outputs(narrowed), expected):
             return lean
     except Exception:
         if not schema.others:
             raise
-    if not schema.others or not agree(runner.outputs(sample), expected):
+    if not schema.others or not runner.agree(runner.outputs(sample), expected):
         raise UnsupportedModelError(
             "the model gives different outputs for the same graph, even in eval mode. "
             "Look for sampling, or for F.dropout without training=self.training"

@@ -26,7 +26,7 @@ def suits(rows: Any, weight: Tensor) -> bool:
         and rows.shape[1] == weight.shape[1]
         and rows.dtype == weight.dtype == torch.float32
         and weight.is_cpu
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch._C._is_any_autocast_enabled()
     )
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_graph._engine.survey import agree
+from captum_graph._engine.rounding import agree
 from captum_graph._replay.fusion import unfused
 from captum_graph._replay.tape import Step, Tape
 from captum_graph.masking.primitives import along, at_most_one, weighted_sum

@@ -1,0 +1,41 @@
+"""Tells rounding from a real difference."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def agree(
+    actual: Tensor,
+    expected: Tensor,
+    scale: Tensor | None = None,
+    coarsest: torch.dtype = torch.float64,
+) -> bool:
+    """Equal up to rounding, wherever ``expected`` is finite.
+
+    Args:
+        scale: Values of the size that the rounding is relative to.
+        coarsest: The least precise type that went into the values.
+    """
+    if actual.shape != expected.shape:
+        return False
+    finite = expected.isfinite()
+    if not finite.any():
+        return True
+    largest = float((expected if scale is None else scale).nan_to_num(0, 0, 0).abs().max())
+    gap = float(torch.where(finite, actual - expected, 0).abs().max())
+    epsilon = max(torch.finfo(dtype).eps for dtype in (expected.dtype, coarsest))
+    return gap <= epsilon**0.6 * largest or gap <= _product_epsilon(expected) ** 0.6 * largest
+
+
+def is_coarse(outputs: Tensor, coarsest: torch.dtype) -> bool:
+    """Whether the outputs were computed in less than single precision."""
+    return coarsest.itemsize < 4 or _product_epsilon(outputs) > 0
+
+
+def _product_epsilon(like: Tensor) -> float:
+    """What a matrix product loses here: with autocast or TF32, more than its type shows."""
+    values = torch.linspace(1, 2, 2**14, dtype=like.dtype, device=like.device).view(128, 128)
+    identity = torch.eye(128, dtype=like.dtype, device=like.device)
+    return 2 * float((values @ identity - values).abs().max())
