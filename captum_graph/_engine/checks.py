@@ -16,7 +16,9 @@ from captum_graph._ragged import starts_of
 from captum_graph.errors import CaptumGraphWarning, SlowPathWarning, UnsupportedModelError
 
 _DELETION_RATES = (0.5, 0.15, 0.85, 0.5, 0.3, 0.7)
-_MANY_EDGES = 256
+MANY_EDGES = 256
+"""A graph with as many is as good a test as any larger one."""
+
 _SHOWN = 16
 _SMALL_UNION = 2**13
 NOT_BATCHED = (
@@ -72,7 +74,7 @@ def _traits(examples: Examples) -> dict[str, list[int]]:
     """What is special about these edges, and for each trait some edges that show it."""
     source, target = examples.graph.ends
     keys, order = examples.graph.sorted_edges
-    sizes = {"edges": 1, "several edges": 8, "many edges": _MANY_EDGES}
+    sizes = {"edges": 1, "several edges": 8, "many edges": MANY_EDGES}
     found: dict[str, list[int]] = {
         name: [] for name, least in sizes.items() if examples.num_units >= least
     }
@@ -85,16 +87,20 @@ def _traits(examples: Examples) -> dict[str, list[int]]:
 
 def _witnesses(examples: Examples, edges: list[int]) -> Examples:
     """A few of the examples: enough for many edges, and those that hold some of ``edges``."""
-    if examples.graph.num_graphs != examples.size or examples.num_units < 4 * _MANY_EDGES:
+    if examples.graph.num_graphs != examples.size or examples.num_units < 4 * MANY_EDGES:
         return examples
-    enough = (starts_of(examples.unit_counts) < _MANY_EDGES) & (examples.unit_counts > 0)
+    counts = examples.unit_counts
+    enough = (starts_of(counts) < MANY_EDGES) & (counts > 0)
+    large = torch.where(counts >= MANY_EDGES, counts, examples.num_units + 1)
+    if large.min() < counts[enough].sum():
+        enough = torch.arange(examples.size, device=counts.device) == large.argmin()
     special = examples.edge_owner[edges]
     return examples.select(enough.index_fill(0, special, True).nonzero().squeeze(1))
 
 
 def _mask_problem(runner: Runner, profile: Profile, examples: Examples) -> str | None:
     few = examples.size < 4
-    trials = len(_DELETION_RATES) if examples.num_units < _MANY_EDGES else 2 if few else 1
+    trials = len(_DELETION_RATES) if examples.num_units < MANY_EDGES else 2 if few else 1
     scale = examples.known_outputs
     if scale is None and few:
         scale = runner.outputs(examples)
@@ -173,8 +179,9 @@ def check_unions(runner: Runner, profile: Profile, examples: Examples) -> bool:
         return profile.batchable
     if runner.level == "rows" or examples.graph.num_graphs != examples.size:
         return False
-    sizes = examples.node_owner.bincount(minlength=examples.size)
-    chosen = sizes.argsort(stable=True)[[examples.size // 4, 3 * examples.size // 4]]
+    sizes, order = examples.edge_owner.bincount(minlength=examples.size).sort(stable=True)
+    small = int((sizes < MANY_EDGES).sum())
+    chosen = order[[min(examples.size // 4, small), min(3 * examples.size // 4, small + 1)]]
     try:
         sample = examples.select(chosen)
         # Copies of one graph would hide statistics that are taken over the batch.

@@ -216,7 +216,7 @@ class Chunk:
         if len(deleted) < _CALLS_WORTH_RECORDING:  # Too few to repay checking a union of copies.
             return self.deleting_model()(~deleted)
         batches = self._in_batches(
-            lambda _, copies: self.deleting_model(1, copies), len(deleted), 1
+            lambda _, copies: self.deleting_model(1, copies), len(deleted), 1, recorded=False
         )
         return torch.cat([model(~deleted[some]) for some, model in batches])
 
@@ -229,9 +229,13 @@ class Chunk:
         return self._in_batches(self.model, count, 1)
 
     def _in_batches(
-        self, make: Callable[[int, int], Model], count: int, rounds: int
+        self, make: Callable[[int, int], Model], count: int, rounds: int, recorded: bool = True
     ) -> Iterator[tuple[slice, Model]]:
-        copies = self.job.copies(self.examples, count)
+        job, examples = self.job, self.examples
+        copies = job.copies(examples, count)
+        if recorded and rounds * -(-count // copies) >= _CALLS_WORTH_RECORDING:
+            budget = job.sizing.budget_of_recording(rounds * count * examples.cost)
+            copies = job.copies(examples, count, budget)
         model = make(rounds * -(-count // copies), copies)
 
         def batched(points: Tensor) -> Tensor:

@@ -65,13 +65,19 @@ def open_job(
         guard.adopt(subject.model)
         runner = Runner(subject.model, backend, binding, level, guard, subject.task)
         samples = (read_detached(backend, native, schema) for native in inputs.samples)
-        sample = max(samples, key=lambda graph: graph.num_edges)
+        sample = max(samples, key=_worth_as_sample)
         _check_device(guard, sample)
         if level == "rows" and sample.num_graphs > 1:
             with torch.no_grad():
                 rows = len(runner.outputs(on_whole_graph(sample, None, ())))
             runner.level = "graph" if rows == sample.num_graphs else "rows"
         yield Job(subject, request, inputs, runner, sample)
+
+
+def _worth_as_sample(graph: Graph) -> tuple[int, ...]:
+    """The best shows the most of the model, at the least cost."""
+    relations = sum(map(bool, graph.edge_counts))
+    return relations, min(graph.num_edges, checks.MANY_EDGES), -graph.num_edges
 
 
 def _check_device(guard: Guard, graph: Graph) -> None:
@@ -183,10 +189,10 @@ class Job:
                 self.sizing.shrink(examples)
                 pending += reversed(list(examples.split(self.sizing.budget, self.sizing.most)))
 
-    def copies(self, examples: Examples, wanted: int) -> int:
+    def copies(self, examples: Examples, wanted: int, budget: int | None = None) -> int:
         """How many copies of these examples should share a pass."""
         room = min(
-            self.sizing.budget_of_copies // max(examples.cost, 1),
+            (self.sizing.budget_of_copies if budget is None else budget) // max(examples.cost, 1),
             self.sizing.most // examples.size,
             wanted,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,9 @@ _CPU_CHUNK_ELEMENTS = 2**21
 
 _NARROW = 64
 """Up to this width, the fixed cost of a pass is worth twice as many elements."""
+
+_REPLAY_ELEMENTS = 2**16
+"""Recording so many takes about as long as the fixed cost of a replay."""
 
 _UNLIMITED = 2**62
 
@@ -38,6 +42,16 @@ class Sizing:
     def budget_of_copies(self) -> int:
         """Likewise for copies of the examples, which are not worth leaving the cache for."""
         return self._rows(_CPU_CHUNK_ELEMENTS)
+
+    def budget_of_recording(self, total: int) -> int:
+        """Likewise for a pass that is recorded, and replayed until ``total`` rows are done.
+
+        A larger one takes longer to record, and a smaller one has more fixed costs to pay.
+        """
+        if self.device.type != "cpu" or self.internal_batch_size is not None:
+            return self.budget_of_copies
+        best = math.isqrt(total * _REPLAY_ELEMENTS // self.profile.width)
+        return min(best, self.budget_of_copies)
 
     def _rows(self, elements: int) -> int:
         rows = elements // self.profile.width
