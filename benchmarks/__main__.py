@@ -7,6 +7,7 @@ from benchmarks.record import DOCS, Record, publish
 SUITES = (
     "speed",
     "matrix",
+    "layers",
     "scale",
     "growth",
     "cluster",

@@ -1,4 +1,4 @@
-"""Every method, fit and metric, on both backends and four kinds of input, with peak memory.
+"""Every method, fit and metric, on both backends and five kinds of input, with peak memory.
 
 One small graph is timed from its second call. All else includes making the explainer, its
 self-checks, and the batching.
@@ -17,7 +17,7 @@ from benchmarks.record import best_time, markdown, peak_growth
 from captum_graph import attr, metrics
 
 TASK = {"task": "multiclass"}
-SCENES = ("1 molecule", "512 molecules", "128 Cora nodes", "8 DD graphs")
+SCENES = ("1 molecule", "512 molecules", "128 Cora nodes", "8 DD graphs", "118 DD graphs")
 METHODS = attr.__all__
 LEARNED = [name for name in METHODS if hasattr(getattr(attr, name), "fit")]
 METRICS = (
@@ -28,7 +28,9 @@ METRICS = (
     "stability",
     "ground_truth",
 )
-JOBS = (*METHODS, *(f"{name}.fit" for name in LEARNED), *METRICS)
+PLAIN = "The model alone"
+JOBS = (PLAIN, *METHODS, *(f"{name}.fit" for name in LEARNED), *METRICS)
+SHORT = [*(name for name in METHODS if getattr(attr, name).single_pass), "fidelity"]
 COALITIONS, FIT_STEPS = 200, 200
 
 
@@ -56,7 +58,7 @@ def scene(name, backend):
         model, _, graph = models.node_classifier("Cora", "GCN")
         return Scene(model, graph, torch.randperm(graph.num_nodes)[:128])
     if "DD" in name:  # Weights do not affect time.
-        graphs = data.tu("DD")[::150]
+        graphs = data.tu("DD")[:: 10 if "118" in name else 150]
         return Scene(models.GraphModel("GCN", graphs[0].num_features).eval(), graphs)
     model, graphs, *_ = models.graph_classifier("Mutagenicity", "GCN")
     return Scene(model, graphs[:512] if "512" in name else graphs[1])
@@ -72,6 +74,10 @@ def fitted(method, on, steps):
 def ours(job, on, warm):
     """A function that does the job."""
     where = {"index": on.index}
+    if job == PLAIN:
+        graph = on.inputs
+        given = (graph.x, graph.edge_index) if hasattr(graph, "x") else (graph, graph.ndata["feat"])
+        return torch.no_grad()(partial(on.model, *given))
     if job.endswith(".fit"):
         return partial(fitted, job.removesuffix(".fit"), on, FIT_STEPS)
     if job == "stability":
@@ -139,17 +145,29 @@ def measure(job, name):
         row[backend] = seconds / share
         row["MiB"] = max(row.get("MiB", 0), growth)
     if run := peer(job, scene(name, "PyG")):
-        (share, seconds), row["peer MiB"] = peak_growth(best_time, run)
-        row["peer"] = seconds / (share if isinstance(share, float) else 1)
+        row["peer"], row["peer MiB"] = peak_growth(peer_time, run)
     return row
+
+
+def peer_time(run):
+    share, seconds = best_time(run)
+    return seconds / (share if isinstance(share, float) else 1)
+
+
+def jobs_on(name):
+    if name == "118 DD graphs":  # Eight are enough for the longer jobs.
+        return SHORT
+    if name == "1 molecule":
+        return [job for job in JOBS if not job.endswith(".fit")]
+    return [
+        job for job in JOBS if job != PLAIN and (job != "PoolingAttention" or "Cora" not in name)
+    ]
 
 
 def run(record):
     for name in SCENES:
-        for job in JOBS:
-            pointless = job.endswith(".fit") and name == "1 molecule"
-            if not pointless and (job, name) != ("PoolingAttention", "128 Cora nodes"):
-                record.measure((job, name), measure, job, name)
+        for job in jobs_on(name):
+            record.measure((job, name), measure, job, name)
 
 
 def report(rows):

@@ -20,10 +20,13 @@ def convolution(kind, inputs, outputs):
         return gnn.GINConv(
             nn.Sequential(nn.Linear(inputs, outputs), nn.ReLU(), nn.Linear(outputs, outputs))
         )
-    if kind == "GAT":
+    if kind == "SAGE max":
+        return gnn.SAGEConv(inputs, outputs, aggr="max")
+    layer = getattr(gnn, f"{kind}Conv")
+    if kind in ("GAT", "GATv2", "Transformer"):
         heads = 4 if outputs % 4 == 0 else 1
-        return gnn.GATConv(inputs, outputs // heads, heads=heads)
-    return {"GCN": gnn.GCNConv, "SAGE": gnn.SAGEConv}[kind](inputs, outputs)
+        return layer(inputs, outputs // heads, heads=heads)
+    return layer(inputs, outputs)
 
 
 class NodeEncoder(nn.Module):

@@ -28,6 +28,9 @@ Level = Literal["graph", "node", "link", "rows"]
 
 Masking = Literal["delete", "message"]
 
+_CONTIGUOUS = torch.contiguous_format
+"""Torch's scatters are several times slower on an ``edge_index`` transposed from pairs."""
+
 _FUSED_FROM = 2**19
 """Edges times the model's width. Below it, sorting the edges costs more than fusing saves.
 
@@ -205,7 +208,7 @@ def private_copy(
     values = {**graph.fields, **(fields or {})}
     return replace(
         graph,
-        edge_indices=tuple(index.clone() for index in graph.edge_indices),
+        edge_indices=tuple(index.clone(memory_format=_CONTIGUOUS) for index in graph.edge_indices),
         fields=values if shared else {field: value.clone() for field, value in values.items()},
     )
 

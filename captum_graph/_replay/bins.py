@@ -20,7 +20,7 @@ _SCATTERED_FROM = 16
 class Bins(Groups):
     def __init__(self, index: Tensor, size: int) -> None:
         super().__init__(index, size)
-        self.index, self.size = index, size
+        self.index, self.size = index.contiguous(), size  # Else scatters take a slow path.
 
     def sum(self, rows: Tensor) -> Tensor:
         """Of each bin's rows, without a gradient."""

@@ -1,0 +1,76 @@
+"""The matrix's comparisons on other kinds of layer, with molecules that no limit was tuned on."""
+
+import dgl
+import torch
+from dgl.nn import GATConv, GATv2Conv, GINConv, GraphConv, SAGEConv
+from dgl.ops import segment_reduce
+from torch import nn
+
+from benchmarks import data, matrix, models, twins
+from benchmarks.record import best_time, markdown
+
+KINDS = (*models.KINDS, "GATv2", "Transformer", "SAGE max", "GEN")
+SINGLE_PASS = ("Saliency", "PGExplainer")
+CELLS = [
+    *((job, 1) for job in SINGLE_PASS),
+    *((job, 512) for job in (*SINGLE_PASS, "IntegratedGradients", "Occlusion", "GNNExplainer")),
+]
+ON_DGL = {
+    "GCN": GraphConv,
+    "GAT": lambda inputs, outputs: GATConv(inputs, outputs // 4, 4),
+    "GATv2": lambda inputs, outputs: GATv2Conv(inputs, outputs // 4, 4),
+    "SAGE": lambda inputs, outputs: SAGEConv(inputs, outputs, "mean"),
+    "GIN": lambda inputs, outputs: GINConv(models.convolution("GIN", inputs, outputs).nn),
+}
+
+
+class OnDGL(nn.Module):
+    """The architecture of ``models.GraphModel``. Weights do not affect time."""
+
+    def __init__(self, kind, features, width=64):
+        super().__init__()
+        self.adds_loops = kind not in ("SAGE", "GIN")
+        self.layers = nn.ModuleList(ON_DGL[kind](each, width) for each in (features, width, width))
+        self.head = models.head(width, 2)
+
+    def forward(self, graph, feat):
+        edges = dgl.add_self_loop(graph) if self.adds_loops else graph
+        for layer in self.layers:
+            feat = layer(edges, feat).flatten(1).relu()
+        return self.head(segment_reduce(graph.batch_num_nodes(), feat, "mean"))
+
+
+def measure(kind, job, count):
+    torch.manual_seed(0)
+    graphs = data.tu("NCI109")[:count]
+
+    def scene(model, inputs):
+        return matrix.Scene(model.eval(), inputs if count > 1 else inputs[0])
+
+    on = scene(models.GraphModel(kind, graphs[0].num_features), graphs)
+    row = {"PyG": best_time(matrix.ours(job, on, warm=count == 1))[1]}
+    row["peer"] = matrix.peer_time(matrix.peer(job, on))
+    if kind in ON_DGL:
+        others = [twins.graph_of(graph, loops=False) for graph in graphs]
+        on = scene(OnDGL(kind, graphs[0].num_features), others)
+        row["DGL"] = best_time(matrix.ours(job, on, warm=count == 1))[1]
+    return row
+
+
+def run(record):
+    for kind in KINDS:
+        for job, count in CELLS:
+            record.measure((kind, job, count), measure, kind, job, count)
+
+
+def report(rows):
+    def table(title, column, kinds):
+        def cell(row):
+            return f"{row[column] / row['PyG']:.3g}x" if row else ""
+
+        lines = [[k, *(cell(rows.get((k, job, str(n)))) for job, n in CELLS)] for k in kinds]
+        return markdown([title, *(f"{job}, {count}" for job, count in CELLS)], lines)
+
+    return "\n".join(
+        [table("The peer over ours", "peer", KINDS), table("Ours on DGL over PyG", "DGL", ON_DGL)]
+    )
