@@ -58,8 +58,12 @@ def pretrained_molecules():
     model = encoders.MoleculeModel(encoders.PublicGCN(), models.head(300, 2)).eval()
     graphs = data.labelled(data.table("moleculenet/bace.csv.gz")[:512], "codes")
     sample = graphs[::64]
+    ours = partial(per_example, 512, gnn_explainer, model, "multiclass", graphs, repeats=1)
+    with torch.backends.mkldnn.flags(enabled=False):
+        without = ours()
     return {
-        "ours": per_example(512, gnn_explainer, model, "multiclass", graphs, repeats=1),
+        "ours": ours(),
+        "ours without oneDNN": without,
         "PyG": per_example(len(sample), peers.gnn_explainer_on_graphs, model, sample, repeats=1),
     }
 

@@ -177,7 +177,8 @@ class EdgeNetwork(nn.Module):
         gate = F.linear(gate, wide.weight, wide.bias + 1)
         if view.flows is not None:
             gate *= view.flows.sum(1, keepdim=True).sqrt().to(gate.dtype)
-        return first.add_(dense.linear(first.relu(), hidden.weight, hidden.bias).relu_()) * gate
+        first.add_(dense.linear(first.relu(), hidden.weight, hidden.bias).relu_())
+        return first * gate if first.requires_grad else first.mul_(gate)
 
     def outputs(self, view: View, columns: Tensor) -> Tensor:
         """``[K, units]``: of each unit's outputs, those in its example's K ``columns``."""
