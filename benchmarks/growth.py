@@ -18,7 +18,7 @@ METHODS = {
 def graphs(explain, times):
     """The same graphs several times over, so that the mix of sizes stays the same."""
     model, dataset = models.graph_classifier("Mutagenicity", "GCN")[0], data.tu("Mutagenicity")
-    return lambda: explain(model)(dataset[:400] * times)
+    return lambda: explain(model)(dataset[:2000] * times)
 
 
 def targets(explain, times):
@@ -33,7 +33,7 @@ def edges(explain, times):
     return lambda: explain(models.graph_classifier("Mutagenicity", "GCN")[0])(graph)
 
 
-SIZES = {"400 graphs": graphs, "2,700 targets": targets, "20,000 edges in one graph": edges}
+SIZES = {"2,000 graphs": graphs, "2,700 targets": targets, "20,000 edges in one graph": edges}
 
 
 def measure(job):

@@ -48,7 +48,7 @@ def timed(function, *args, **kwargs):
     return result, time.perf_counter() - start
 
 
-def best_time(function, budget=0.4):
+def best_time(function, budget=1.0):
     """The result, and the least time of as many runs as fit in ``budget`` seconds."""
     result, seconds = timed(function)
     times = [seconds]

@@ -30,12 +30,12 @@ def molecules(kind):
     model, graphs = models.graph_classifier("BACE", kind)[0], data.classification("BACE")[:512]
     sample = graphs[:: 512 // PEER_SAMPLE]
     times = {
-        "ours": per_example(512, gnn_explainer, model, "multiclass", graphs),
-        "PyG": per_example(len(sample), peers.gnn_explainer_on_graphs, model, sample, repeats=1),
+        "ours": per_example(512, gnn_explainer, model, "multiclass", graphs, repeats=4),
+        "PyG": per_example(len(sample), peers.gnn_explainer_on_graphs, model, sample, repeats=4),
     }
     if kind == "GCN":
         twin, others = dgl_molecules(512)
-        times["ours on DGL"] = per_example(512, gnn_explainer, twin, "multiclass", others)
+        times["ours on DGL"] = per_example(512, gnn_explainer, twin, "multiclass", others, repeats=4)
     return times
 
 

@@ -33,6 +33,8 @@ class _Column:
     values: list[Tensor] = field(default_factory=list)
     owners: list[Tensor] = field(default_factory=list)
     positions: list[Tensor] = field(default_factory=list)
+    counts: list[Tensor] = field(default_factory=list)
+    """Each graph's rows. They are split off last, or small tensors would pin the freed heap."""
 
 
 class Results:
@@ -57,20 +59,10 @@ class Results:
                 if self.job.focus is not None:
                     column.owners.append(piece.owner + self.count)
             else:
-                column.values += self._by_graph(examples, piece, values)
+                values, counts = _by_graph(examples, piece, values)
+                column.values.append(values)
+                column.counts.append(counts)
         self.count += examples.size
-
-    def _by_graph(self, examples: Examples, piece: Piece, values: Tensor) -> Sequence[Tensor]:
-        side = side_of(piece.wrt)
-        owner = examples.graph.of_type(side, piece.type, examples.owner(side))
-        values = values if piece.rows is None else _spread(values, piece.rows, len(owner))
-        if (owner.diff() < 0).any():
-            values = values.index_select(1, owner.argsort(stable=True))
-        counts, keep = owner.bincount(minlength=examples.size).tolist(), self.keep_first_dimension
-        # Copies, because a view would keep, and save, its whole chunk.
-        return torch.ops.aten.split_with_sizes_copy(
-            values if keep else values[0], counts, int(keep)
-        )
 
     def check_room(self, variables: Variables, targets: int = 1) -> None:
         """Estimate the whole result from the first chunk."""
@@ -104,7 +96,14 @@ class Results:
     def _assemble(self, column: _Column, count: int) -> Any:
         keep = self.keep_first_dimension
         if not self.job.inputs.single:
-            return column.values
+            graphs = []
+            while column.values:
+                values, counts = column.values.pop(0), column.counts.pop(0).tolist()
+                # Copies, because a view would keep, and save, its whole chunk.
+                graphs += torch.ops.aten.split_with_sizes_copy(
+                    values if keep else values[0], counts, int(keep)
+                )
+            return graphs
         values, positions = join(column.values, dim=1), join(column.positions)
         if self.job.focus is None or self.job.focus.lone:
             dense = _spread(values, positions, count)
@@ -127,6 +126,16 @@ class Results:
             is_coalesced=True,
             check_invariants=False,
         )
+
+
+def _by_graph(examples: Examples, piece: Piece, values: Tensor) -> tuple[Tensor, Tensor]:
+    """All the rows, graph by graph, and how many each graph has."""
+    side = side_of(piece.wrt)
+    owner = examples.graph.of_type(side, piece.type, examples.owner(side))
+    values = values if piece.rows is None else _spread(values, piece.rows, len(owner))
+    if (owner.diff() < 0).any():
+        values = values.index_select(1, owner.argsort(stable=True))
+    return values, owner.bincount(minlength=examples.size)
 
 
 def _spread(values: Tensor, positions: Tensor, count: int) -> Tensor:
