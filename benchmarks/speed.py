@@ -35,7 +35,9 @@ def molecules(kind):
     }
     if kind == "GCN":
         twin, others = dgl_molecules(512)
-        times["ours on DGL"] = per_example(512, gnn_explainer, twin, "multiclass", others, repeats=4)
+        times["ours on DGL"] = per_example(
+            512, gnn_explainer, twin, "multiclass", others, repeats=4
+        )
     return times
 
 

@@ -125,11 +125,14 @@ def test_replays_equal_plain_passes(layer, large, dataset, wrt):
 
 
 @pytest.mark.parametrize("layer", ["GAT", "GAT, no loops", "Transformer", "softmax"])
-@given(graph=graphs(), scale=st.sampled_from([1e-12, 0.3, 1, 3]), seed=st.integers(0, 99))
-def test_a_whole_softmax_equals_the_rules_for_its_parts(layer, graph, scale, seed):
+@pytest.mark.parametrize("size", [1, 60])
+@given(graph=graphs(), scale=st.sampled_from([1e-5, 0.3, 1, 3]), seed=st.integers(0, 99))
+def test_a_whole_softmax_equals_the_rules_for_its_parts(layer, size, graph, scale, seed):
     conv, generator = REWRITTEN[layer][0](D), torch.Generator().manual_seed(seed)
     graph = Batch.from_data_list([make_graph(), Data(x=graph.x, edge_index=graph.edge_index)])
-    masked = MaskedModel(lambda x, edge_index: conv(x, edge_index).tanh(), graph, index=[0])
+    masked = MaskedModel(
+        lambda x, edge_index: (conv(size * x, edge_index) / size).tanh(), graph, index=[0]
+    )
     draws = torch.rand(1, graph.num_edges, generator=generator)
     point = (scale * draws * (draws > 0.2 * (seed % 2))).requires_grad_()
 
@@ -145,6 +148,22 @@ def test_a_whole_softmax_equals_the_rules_for_its_parts(layer, graph, scale, see
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(EdgeMasks, "quick_softmax", lambda *_: None)
         assert_close(whole, derivatives(), atol=1e-8, rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [1, 5, 100])
+@pytest.mark.parametrize("least", [0, 1e-38, 1e-25, 1e-12])
+def test_a_whole_softmax_stays_finite_in_single_precision(least, size):
+    conv, graph = gnn.TransformerConv(D, 4, heads=2).float(), make_graph()
+    graph.x = size * graph.x.float()
+    masked = MaskedModel(lambda x, edge_index: conv(x, edge_index).sum(0), graph)
+    masks = (torch.rand(40, graph.num_edges) < 0.3).float()
+    faint = (masks + least * (torch.rand_like(masks) < 0.5)).requires_grad_()
+    outputs = masked(faint)
+    if size == 1:
+        assert_close(outputs, masked(masks))
+    assert (
+        outputs.isfinite().all() and torch.autograd.grad(outputs.sum(), faint)[0].isfinite().all()
+    )
 
 
 def test_bond_embeddings_are_summed_from_a_table():
