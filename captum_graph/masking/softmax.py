@@ -1,6 +1,6 @@
 """A softmax over weighted edges as one operation, for the libraries' own softmax functions.
 
-It gives what the rules make of a softmax that is written out, in a third of the passes over memory.
+It gives what the rules make of a softmax that is written out, in fewer passes over memory.
 """
 
 from __future__ import annotations
