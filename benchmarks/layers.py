@@ -1,4 +1,4 @@
-"""The matrix's comparisons on other kinds of layer, with molecules that no limit was tuned on."""
+"""The matrix's comparisons on other kinds of layer."""
 
 import dgl
 import torch

@@ -16,7 +16,7 @@ from captum_graph.errors import InputError
 from captum_graph.graph import EdgeType, Graph, Schema, Side
 from captum_graph.masking import EdgeMasks
 
-__all__ = ["Backend", "register_backend"]
+__all__ = ["Backend", "register_backend", "wrapping"]
 
 ENTRY_POINT_GROUP = "captum_graph.backends"
 PACKAGES = {"pyg": "torch_geometric", "dgl": "dgl"}

@@ -87,7 +87,10 @@ REWRITTEN = {
     "max": (lambda i: gnn.SAGEConv(i, 8, aggr="max"), {"extreme"}),
     "wide min": (lambda i: gnn.EdgeConv(nn.Linear(2 * i, 16), aggr="min"), {"extreme"}),
     "softmax": (lambda i: gnn.GENConv(i, 8), {"shares"}),
-    "own softmax": (lambda i: gnn.GeneralConv(i, 8, heads=2, attention=True), {"scatter_sum"}),
+    "own softmax": (
+        lambda i: gnn.GeneralConv(i, 8, heads=2, attention=True),
+        {"extreme", "scatter_sum", "gather"},
+    ),
     "batch norm": (lambda i: gnn.GINConv(normalised(nn.Linear(i, 8))), {"multiply"}),
 }
 

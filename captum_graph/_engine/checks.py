@@ -17,7 +17,7 @@ from captum_graph.errors import CaptumGraphWarning, SlowPathWarning, Unsupported
 
 _DELETION_RATES = (0.5, 0.15, 0.85, 0.5, 0.3, 0.7)
 MANY_EDGES = 256
-"""A graph with as many is as good a test as any larger one."""
+"""The checks run on the smallest graphs that have as many."""
 
 _SHOWN = 16
 _SMALL_UNION = 2**13

@@ -16,7 +16,7 @@ from torch import Tensor
 from captum_graph._engine.checks import deletable
 from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.neighbourhoods import Context, Neighbourhoods, Reach
-from captum_graph._engine.rounding import is_coarse
+from captum_graph._engine.rounding import is_coarse, least_change
 from captum_graph._engine.runner import Runner
 from captum_graph.graph import Graph
 
@@ -142,7 +142,7 @@ def _measure(runner: Runner, ladder: Ladder, focus_types: tuple[int, ...]) -> tu
         return runner.outputs(on_whole_graph(variant, focus, focus_types))
 
     expected = outputs(graph)
-    rounding = _rounding(expected, lambda: outputs(graph))
+    rounding = least_change(expected, lambda: outputs(graph))
 
     def matters(variant: Graph) -> bool:
         return bool(((outputs(variant) - expected).abs() > rounding).any())
@@ -169,25 +169,16 @@ def _measure(runner: Runner, ladder: Ladder, focus_types: tuple[int, ...]) -> tu
         return Reach(None, dead_relations=dead), Context.WHOLE
     reach = Reach(hops, receivers, dead)
     neighbourhoods = Neighbourhoods(graph, focus_types, reach, undirected=False)
-    # Coarse rounding would hide wrong degrees at the rim, so there they are always kept.
-    contexts = (Context.NONE, Context.STAND_INS, Context.RIM)
-    for context in contexts[is_coarse(expected, runner.coarsest) :]:
+    contexts = [Context.STAND_INS, Context.RIM]
+    if not is_coarse(expected, runner.coarsest):  # Which would hide wrong degrees at the rim.
+        contexts.insert(0, Context.NONE)
+    for context in contexts:
         if _reproduces(runner, neighbourhoods, focus, context, expected):
             return reach, context
     # Normalising over the whole graph lets every edge matter; a parameter per node does not.
     if matters(ladder.cut(-1, ladder.depth - 1)):
         reach = Reach(None, dead_relations=dead)
     return reach, Context.WHOLE
-
-
-def _rounding(expected: Tensor, again: Callable[[], Tensor]) -> float:
-    """The least change that counts. It is no larger in half precision, or far hops would be lost.
-
-    A GPU adds messages up in another order each time, so that noise is measured.
-    """
-    noise = max(float((again() - expected).nan_to_num(0, 0, 0).abs().max()) for _ in range(3))
-    epsilon = torch.finfo(torch.promote_types(expected.dtype, torch.float32)).eps
-    return max(8 * epsilon * float(expected.nan_to_num().abs().max()), 4 * noise)
 
 
 def _reproduces(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -27,6 +29,16 @@ def agree(
     gap = float(torch.where(finite, actual - expected, 0).abs().max())
     epsilon = max(torch.finfo(dtype).eps for dtype in (expected.dtype, coarsest))
     return gap <= epsilon**0.6 * largest or gap <= _product_epsilon(expected) ** 0.6 * largest
+
+
+def least_change(expected: Tensor, again: Callable[[], Tensor]) -> float:
+    """The least change that counts. It is no larger in half precision, or far hops would be lost.
+
+    A GPU adds messages up in another order each time, so that noise is measured.
+    """
+    noise = max(float((again() - expected).nan_to_num(0, 0, 0).abs().max()) for _ in range(3))
+    epsilon = torch.finfo(torch.promote_types(expected.dtype, torch.float32)).eps
+    return max(8 * epsilon * float(expected.nan_to_num().abs().max()), 4 * noise)
 
 
 def is_coarse(outputs: Tensor, coarsest: torch.dtype) -> bool:

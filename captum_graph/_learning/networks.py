@@ -14,7 +14,6 @@ from torch.linalg import multi_dot
 from captum_graph._engine.tasks import Task
 from captum_graph._learning.course import Course
 from captum_graph._learning.views import View
-from captum_graph._ragged import sum_by
 from captum_graph._replay import dense
 from captum_graph.graph import join
 
@@ -185,9 +184,8 @@ class EdgeNetwork(nn.Module):
         weight = self.head.weight
         if len(weight) > weight.shape[1] // 2:
             return self.along(view, self(view), F.one_hot(columns, len(weight)))
-        sizes = view.chunk.examples.unit_sizes
-        every = sum_by(view.units, F.linear(self._on_edges(view), weight).T, len(sizes))
-        return every.gather(0, columns.index_select(1, view.unit_owner)) / sizes
+        every = view.per_unit(F.linear(self._on_edges(view), weight))
+        return every.T.gather(0, columns.index_select(1, view.unit_owner))
 
     def along(self, view: View, hidden: Tensor, directions: Tensor) -> Tensor:
         """``[K, units]``: each unit's outputs, projected on its example's K ``directions``."""

@@ -57,7 +57,7 @@ class Binning:
     def _on_bins(
         self, func: Any, index: Tensor, size: int, rows: Any, result: Step, *rest: Any
     ) -> Step:
-        alike = (b for b in self._known if len(b.counts) == size and torch.equal(b.index, index))
+        alike = (b for b in self._known if b.size == size and torch.equal(b.index, index))
         if (bins := next(alike, None)) is None:
             self._known.append(bins := Bins(index, size))
         return Step(func, (bins, rows, *rest), {}, (result.shape[0], rows.shape[1]), result.dtype)

@@ -14,26 +14,26 @@ from torch import Tensor
 
 from captum_graph._engine.rounding import agree
 from captum_graph._replay.fusion import unfused
-from captum_graph._replay.tape import Step, Tape
+from captum_graph._replay.tape import Step, Tape, row_index
 from captum_graph.masking.primitives import along, at_most_one, weighted_sum
+from captum_graph.masking.softmax import weighted_softmax
 
 
 def attention(logits: Tensor, weights: Tensor, spread: Tensor, size: int) -> Tensor:
     """Each edge's weight times its share of the softmax, as the masking rules compute it."""
-    empty = logits.new_zeros(size, *logits.shape[1:])
-    shifted = (logits + weights.log()).detach()
-    peak = empty.scatter_reduce(0, spread, shifted, "amax", include_self=False)
-    gaps = logits - peak.nan_to_num(neginf=0.0).gather(0, spread)
-    odds = weights * gaps.clamp(max=40).exp()
-    total, count = (empty.scatter_add(0, spread, v).gather(0, spread) for v in (odds, weights))
-    return odds / torch.where(count > 0, total, 1.0) * at_most_one(count).square()
+    count = logits.new_zeros(size, *logits.shape[1:]).scatter_add(0, spread, weights)
+    shares = weighted_softmax(logits, weights, row_index(spread, logits), size)
+    return weights * shares * at_most_one(count).gather(0, spread).square()
 
 
-def with_whole_softmaxes(tape: Tape, *points: Tensor) -> Tape:
-    """The tape as it is if that would change its results, as for ``exp / (1 + sum)``."""
-    whole = tape.rewritten(_rewrite)
-    found = any(step.func is attention for step in whole.steps)
-    return whole if found and all(agree(whole(p), tape(p)) for p in points) else tape
+def with_whole_softmaxes(tape: Tape, *points: Tensor) -> tuple[Tape, list[Tensor]]:
+    """The new tape and its results, or the old one if they would change: ``exp / (1 + sum)``."""
+    whole, results = tape.rewritten(_rewrite), [tape(point) for point in points]
+    if any(step.func is attention for step in whole.steps):
+        rewritten = [whole(point) for point in points]
+        if all(map(agree, rewritten, results)):
+            return whole, rewritten
+    return tape, results
 
 
 def _named(value: Any, *names: str) -> bool:

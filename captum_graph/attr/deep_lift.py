@@ -59,9 +59,9 @@ def _share_out(chunk: Chunk, goal: Goal, baseline: Tensor) -> Tensor:
     model = chunk.weighted_model()
     tape = record(lambda point: goal(model(point)), chunk.inputs, frozen=True)
     if tape is not None:
-        tape = with_whole_softmaxes(tape, chunk.inputs, baseline)
+        tape, ends = with_whole_softmaxes(tape, chunk.inputs, baseline)
         scores = multipliers(tape, chunk.inputs, baseline) * (chunk.inputs - baseline)
-        _check_complete(chunk, scores, tape(chunk.inputs), tape(baseline))
+        _check_complete(chunk, scores, *ends)
         return scores
     point = chunk.inputs.clone().requires_grad_()
     if chunk.gradient(goal(model(point)), point).any():

@@ -33,8 +33,8 @@ class _Scatter:
 @wrap_torch_function(lambda *args: args)  # One step on a replay tape.
 def weighted_softmax(logits: Tensor, weights: Tensor, index: Tensor, size: int) -> Tensor:
     """Each row's exponential, over the weighted sum of those that share its bin."""
-    flat = logits.reshape(len(logits), -1)
-    return shares(_Scatter(index, size), flat, weights[:, None]).view_as(logits)
+    matrices = (each.reshape(len(index), -1) for each in (logits, weights))
+    return shares(_Scatter(index, size), *matrices).view_as(logits)
 
 
 def shares(bins: Any, logits: Tensor, weights: Tensor) -> Tensor:
