@@ -97,8 +97,9 @@ REWRITTEN = {
 
 @pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize("layer", REWRITTEN)
+@pytest.mark.parametrize("masking", ["delete", "message"])
 @given(dataset=st.lists(graphs(), max_size=2), wrt=st.sampled_from(["edges", "node_features"]))
-def test_replays_equal_plain_passes(layer, large, dataset, wrt):
+def test_replays_equal_plain_passes(masking, layer, large, dataset, wrt):
     make, expected_steps = REWRITTEN[layer]
     width = 16 if layer == "wide min" else 8
     layers, names = nn.ModuleList([make(D), make(width)]), set()
@@ -120,11 +121,11 @@ def test_replays_equal_plain_passes(layer, large, dataset, wrt):
             return results[0][1][None]
 
     def compare():
-        return Compared(model).attribute([make_graph(), *dataset], wrt=wrt)
+        return Compared(model, masking=masking).attribute([make_graph(), *dataset], wrt=wrt)
 
     fused(compare) if large else compare()
     assert "batch_norm" not in names or layer == "softmax"
-    assert names >= expected_steps or not large or wrt != "edges"
+    assert names >= expected_steps or not large or (wrt, masking) != ("edges", "delete")
 
 
 @pytest.mark.parametrize("layer", ["GAT", "GAT, no loops", "Transformer", "softmax"])

@@ -43,7 +43,8 @@ def reduce_edges(
         spread = index if ndim == 1 else along(index, dim, ndim).expand_as(source)
     if state.weights is None:
         if reduce == "sum" and include_self:
-            return out.scatter_add(dim, spread, source)
+            # A recording must not read `out` as a constant, since the sum is copied into it.
+            return (torch.zeros_like(out) if overwrite else out).scatter_add(dim, spread, source)
         return out.scatter_reduce(dim, spread, source, reduce, include_self=include_self)
     if state.weights.requires_grad and not torch.is_grad_enabled():
         raise UnsupportedModelError(
@@ -114,12 +115,14 @@ def _may_fade(index: Tensor, ids: Tensor, size: int) -> bool:
     return bool(ids.new_ones(size).scatter_reduce_(0, index, ids, "amin").any())
 
 
-def softmax(state: MaskState, logits: Tensor, index: Tensor, ids: Tensor, size: int) -> Any:
-    """Leaves all that is unusual to the rules for a softmax's parts."""
+def softmax(
+    state: MaskState, logits: Tensor, index: Tensor, ids: Tensor, size: int
+) -> Tensor | None:
+    """``None`` leaves all that is unusual to the rules for a softmax's parts."""
     if state.weights is None or logits.dtype.itemsize < 4 or logits.numel() == 0:
-        return NotImplemented
+        return None
     if state.weights.requires_grad and not torch.is_grad_enabled():
-        return NotImplemented
+        return None
     weights, index, ndim = state.weights_of(ids).to(logits.dtype), index.long(), logits.dim()
     logits = _sanitised(state, logits, along(weights, 0, ndim))
     found = weighted_softmax(logits, weights, index, size)
