@@ -132,6 +132,16 @@ class Chunk:
             self._tapes[copies, sanitise] = self._record(plain, copies)
         return self._tapes[copies, sanitise] or plain
 
+    def masks_follow(self) -> bool:
+        """Whether ``model`` can be had, for a caller that can do without it."""
+        passed = self.job.profile.passed
+        if "masks fail" not in passed:
+            try:
+                self.model()
+            except UnsupportedModelError:
+                passed.add("masks fail")
+        return "masks fail" not in passed
+
     def weighted_model(self) -> Model:
         """As ``model``, but every sum over edges is a weighted one, even if all weights are 1."""
         self.model()
@@ -150,11 +160,8 @@ class Chunk:
             model = self.model(calls, copies, sanitise="edges" in variables.wrt)
             return torch.no_grad()(partial(_for_each, model))
         tape = None
-        if calls >= _CALLS_WORTH_RECORDING and "masks fail" not in job.profile.passed:
-            try:
-                tape = self.model(calls, copies)
-            except UnsupportedModelError:
-                job.profile.passed.add("masks fail")
+        if calls >= _CALLS_WORTH_RECORDING and self.masks_follow():
+            tape = self.model(calls, copies)
 
         def deleted(point: Tensor) -> Tensor:
             examples = variables.examples
@@ -183,9 +190,7 @@ class Chunk:
 
     def _record(self, model: Model, copies: int) -> Tape | None:
         profile, point = self.job.profile, self.variables.tile(self.inputs.expand(copies, -1))
-        # Recorded at another point, so that the model's own outputs can put the tape to the test.
-        other = point * checks.chance(len(point), 0, point.device).to(point.dtype)
-        tape = record(model, other) if len(point) > 0 else None
+        tape = record_near(model, point)
         if tape is None:
             return None
         tape = optimise(tape)
@@ -308,6 +313,12 @@ class Chunk:
                 "If it should, check that the model reads the graph that it is given",
                 CaptumGraphWarning,
             )
+
+
+def record_near(model: Model, point: Tensor) -> Tape | None:
+    """Recorded at another point, so that the model's own outputs can put the tape to the test."""
+    other = point * checks.chance(len(point), 0, point.device).to(point.dtype)
+    return record(model, other) if len(point) > 0 else None
 
 
 def _for_each(model: Model, points: Tensor) -> Tensor:

@@ -45,6 +45,8 @@ class Profile:
     context: dict[tuple[int, ...], Context] = field(default_factory=dict)
     batchable: bool = True
     replayable: bool | None = None
+    local_from: float = 0
+    """The variables per example from which computing only what each one reaches may pay."""
     passed: set[str] = field(default_factory=set)
     """The checks that need not run again, and the warnings already given."""
     codes: dict[Field, Tensor] | None = None

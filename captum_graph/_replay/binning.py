@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_graph._replay.bins import Bins, extreme, gather, scatter_sum
+from captum_graph._replay.bins import KnownBins, extreme, gather, scatter_sum
 from captum_graph._replay.fusion import as_lookup, per_head
 from captum_graph._replay.product import DTYPES
 from captum_graph._replay.tape import Step, row_index
@@ -21,7 +21,7 @@ _BROADCAST_FROM = 16
 
 class Binning:
     def __init__(self) -> None:
-        self._known: list[Bins] = []
+        self._known = KnownBins()
 
     def __call__(self, step: Step) -> Step:
         short = all(each.is_short for each in (step, *step.sources()))
@@ -57,9 +57,7 @@ class Binning:
     def _on_bins(
         self, func: Any, index: Tensor, size: int, rows: Any, result: Step, *rest: Any
     ) -> Step:
-        alike = (b for b in self._known if b.size == size and torch.equal(b.index, index))
-        if (bins := next(alike, None)) is None:
-            self._known.append(bins := Bins(index, size))
+        bins = self._known.of(index, size)
         return Step(func, (bins, rows, *rest), {}, (result.shape[0], rows.shape[1]), result.dtype)
 
 

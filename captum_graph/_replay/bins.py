@@ -35,6 +35,19 @@ class Bins(Groups):
         return found.maximum(start) if how == "amax" else found.minimum(start)
 
 
+class KnownBins:
+    """Lets the steps of a tape share the sorting of equal indices."""
+
+    def __init__(self) -> None:
+        self._known: list[Bins] = []
+
+    def of(self, index: Tensor, size: int) -> Bins:
+        alike = (b for b in self._known if b.size == size and torch.equal(b.index, index))
+        if (bins := next(alike, None)) is None:
+            self._known.append(bins := Bins(index, size))
+        return bins
+
+
 class _Move(torch.autograd.Function):
     """From bins to their rows, or back: each is the other's gradient."""
 

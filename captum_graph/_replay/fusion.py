@@ -32,9 +32,13 @@ class Fusion:
         self._patterns = Patterns()
 
     def __call__(self, step: Step) -> Step:
+        attention = None if step.is_short else self._dots(step) or self._pair(step)
+        return attention or self.sums(step)
+
+    def sums(self, step: Step) -> Step:
+        """Leaves the computing of attention as it is."""
         if step.func is not weighted_sum or step.dtype not in DTYPES:
-            attention = None if step.is_short else self._dots(step) or self._pair(step)
-            return attention or _absorb_scale(step) or step
+            return _absorb_scale(step) or step
         messages, dim, index, weights, size = step.args
         if dim != 0 or len(step.shape) < 2 or step.shape[-1] < 2 or 0 in messages.shape:
             return step
@@ -142,7 +146,7 @@ def _is_cheaper_per_edge(factor: Any, rows: Step, index: Tensor) -> bool:
 
 
 def _per_edge(factor: Step, index: Tensor) -> Step:
-    flat = Step(Tensor.flatten, (factor,), {}, factor.shape[:1], factor.dtype)
+    flat = Step(Tensor.reshape, (factor, factor.shape[:1]), {}, factor.shape[:1], factor.dtype)
     gathered = Step(Tensor.index_select, (flat, 0, index), {}, (len(index),), factor.dtype)
     return Step(Tensor.unsqueeze, (gathered, 1), {}, (len(index), 1), factor.dtype)
 

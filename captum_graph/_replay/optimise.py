@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial, reduce
+from numbers import Real
 from typing import Any
 
 import torch
@@ -24,7 +27,7 @@ from captum_graph._replay.prune import prune
 from captum_graph._replay.tape import (
     Step,
     Tape,
-    is_position_vector,
+    dimension,
     leaves,
     map_leaves,
     summed_channels,
@@ -34,21 +37,21 @@ from captum_graph.masking.primitives import weighted_sum
 
 
 def optimise(tape: Tape) -> Tape:
-    rewrite: Callable[[Step], Any]
-    for rewrite in (unfused, _simplify, project_first, _Sharing()):
+    """The tape for replaying as a whole."""
+    tape = simplified(tape, Fusion())
+    return _in_place(_rewritten(tape, on_dense_kernel, Binning(), _SharingCells()))
+
+
+def simplified(tape: Tape, fuse: Callable[[Step], Step]) -> Tape:
+    """The tape with the least arithmetic, before any choice of kernels."""
+    tape = prune(_rewritten(tape, unfused, _simplify, project_first, Sharing()))
+    return _rewritten(tape, fuse, project_last, _fold, _tidy)
+
+
+def _rewritten(tape: Tape, *rewrites: Callable[[Step], Any]) -> Tape:
+    for rewrite in rewrites:
         tape = tape.rewritten(rewrite)
-    tape = prune(tape)
-    for rewrite in (
-        Fusion(),
-        project_last,
-        _fold,
-        _tidy,
-        on_dense_kernel,
-        Binning(),
-        _SharingCells(),
-    ):
-        tape = tape.rewritten(rewrite)
-    return _in_place(tape)
+    return tape
 
 
 def _fold(step: Step) -> Any:
@@ -98,14 +101,52 @@ def _simplify(step: Step) -> Step:
             return args[0]
         # Other rewrites may change a layout.
         return step.like(Tensor.reshape, args[0], step.shape)
-    if name == "__getitem__" and is_position_vector(args[1]):
-        index = args[1] % max(args[0].shape[0], 1)
-        return step.like(Tensor.index_select, args[0], 0, index)
+    if name == "__getitem__":
+        return _plain_indexing(step) or step
+    if name == "__setitem__" and _is_mask(args[1], step.shape) and isinstance(args[2], Real):
+        return step.like(Tensor.masked_fill, *args)
     if (bins := summing_index(name, args, step.kwargs)) is not None:
         ones = torch.ones(len(bins), dtype=step.dtype, device=bins.device)
         total = step.like(weighted_sum, args[3], 0, bins, ones, step.shape[0])
         return _simplify(step.like(torch.add, args[0], total))
-    return _per_head_products(step) or fold_batch_norm(step) or step
+    return _per_head_products(step) or _sum_of_stack(step) or fold_batch_norm(step) or step
+
+
+def _plain_indexing(step: Step) -> Step | None:
+    """``rows[key]`` as a reshape or a gather, which the other rewrites understand."""
+    rows, key = step.args
+    if not isinstance(key, Tensor):
+        parts = key if isinstance(key, tuple) else (key,)
+        basic = all(part is None or part is ... or isinstance(part, (slice, int)) for part in parts)
+        whole = basic and math.prod(rows.shape) == math.prod(step.shape)
+        return _simplify(step.like(Tensor.reshape, rows, step.shape)) if whole else None
+    if _is_mask(key, rows.shape[:1]):
+        index = key.nonzero().squeeze(1)
+    elif key.dtype == torch.long and rows.shape:
+        index = key.flatten() % max(rows.shape[0], 1)
+    else:
+        return None
+    shape = (len(index), *rows.shape[1:])
+    gathered = Step(Tensor.index_select, (rows, 0, index), {}, shape, step.dtype)
+    return _simplify(step.like(Tensor.reshape, gathered, step.shape))
+
+
+def _is_mask(value: Any, shape: tuple[int, ...]) -> bool:
+    return isinstance(value, (Step, Tensor)) and (value.dtype, value.shape) == (torch.bool, shape)
+
+
+def _sum_of_stack(step: Step) -> Step | None:
+    """``stack(terms).sum(0)``, by which relations are combined, as additions of rows."""
+    stack = step.args[0] if step.name in ("sum", "mean") else None
+    if not isinstance(stack, Step) or stack.name != "stack" or step.shape != stack.shape[1:]:
+        return None
+    terms = stack.args[0]
+    if dimension(step) != 0 or dimension(stack) not in (0, None):
+        return None
+    if any(term.dtype != step.dtype for term in terms):
+        return None
+    total = reduce(partial(step.like, torch.add), terms)
+    return total if step.name == "sum" else step.like(torch.div, total, len(terms))
 
 
 def _per_head_products(step: Step) -> Step | None:
@@ -125,7 +166,7 @@ def _per_head_products(step: Step) -> Step | None:
     return None
 
 
-class _Sharing:
+class Sharing:
     """Does once what several layers repeat, such as normalising the same adjacency."""
 
     def __init__(self) -> None:
@@ -148,7 +189,7 @@ class _Sharing:
         return value
 
 
-class _SharingCells(_Sharing):
+class _SharingCells(Sharing):
     """Fills a sparse matrix once for all the layers that use it."""
 
     def __call__(self, step: Step) -> Step:

@@ -70,15 +70,19 @@ def aggregate(pattern: Pattern, table: Tensor, weights: Tensor, *factors: Any) -
     return multiply(pattern, table, cell_values(pattern, table.shape[1:-1], weights, *factors))
 
 
-def cell_values(pattern: Pattern, heads: tuple[int, ...], weights: Tensor, *factors: Any) -> Tensor:
-    """The matrix's entries, for rows of shape ``[*heads, channels]``."""
-    values = weights
-    if factors or pattern.heads > 1:
+def entry_values(heads: tuple[int, ...], weights: Tensor, *factors: Any) -> Tensor:
+    """A number per edge and head, for rows of shape ``[*heads, channels]``."""
+    values, several = weights, math.prod(heads) > 1
+    if factors or several:
         values = weights.view(*weights.shape, *[1] * (len(heads) + 2 - weights.dim()))
     for factor in factors:
         values = values * factor
-    if pattern.heads > 1:
-        values = values.expand(-1, *heads, 1)
+    return values.expand(-1, *heads, 1) if several else values
+
+
+def cell_values(pattern: Pattern, heads: tuple[int, ...], weights: Tensor, *factors: Any) -> Tensor:
+    """The same numbers as the matrix stores them."""
+    values = entry_values(heads, weights, *factors)
     if pattern.is_small:
         cells = values.new_zeros(math.prod(pattern.shape))
         return cells.scatter_add_(0, pattern.dense_positions, values.flatten()).view(pattern.shape)

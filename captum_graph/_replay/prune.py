@@ -12,19 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_graph._replay.tape import Step, Tape, is_position_vector, leaves, map_leaves, row_index
-from captum_graph.masking.primitives import along, weighted_sum
+from captum_graph._replay.rowwise import bin_index, gather_index, on_bins, on_rows
+from captum_graph._replay.tape import Step, Tape, map_leaves
 from captum_graph.masking.softmax import weighted_softmax
 
-_POINTWISE = frozenset(
-    """__eq__ __invert__ __rdiv__ __rsub__ abs add celu clamp clamp_min contiguous detach
-    div double elu eq exp float gelu gt hardtanh isfinite isinf leaky_relu lerp log
-    log1p lt masked_fill maximum minimum nan_to_num mish mul neg pow reciprocal relu
-    rsqrt selu sigmoid silu sin softplus sqrt square sub tanh to type where""".split()
-)
-_ALONG_ONE_DIMENSION = frozenset(
-    """amax amin cat concat flatten log_softmax mean softmax squeeze stack sum unsqueeze""".split()
-)
 _WORTHWHILE = 0.8
 
 Rows = Tensor | None
@@ -99,41 +90,22 @@ def _marked(rows: Tensor, count: int) -> Tensor:
 
 def _narrow(step: Step, rows: Rows, take: Take) -> Step | None:
     """The step for only these rows, with its arguments cut by ``take``, if that can be done."""
-    name, args, kwargs = step.name, step.args, step.kwargs
-    shape = step.shape if rows is None else (len(rows), *step.shape[1:])
-
-    def narrowed(*args: Any, func: Callable = step.func) -> Step:
-        return Step(func, args, kwargs, shape, step.dtype)
-
-    gathers = name == "index_select" and len(args) == 3 and is_position_vector(args[2])
-    if gathers and args[1] % len(step.shape) == 0:
-        return narrowed(take(args[0], args[2] if rows is None else args[2][rows]), func=_same)
+    args = step.args
+    if (index := gather_index(step)) is not None:
+        index = index if rows is None else index[rows]
+        return Step(_same, (take(args[0], index),), {}, (len(index), *step.shape[1:]), step.dtype)
     if rows is None:
         return None
-    if step.func is weighted_sum and args[1] == 0:
-        entries, index = _into(rows, step.shape[0], args[2])
-        return narrowed(take(args[0], entries), 0, index, take(args[3], entries), len(rows))
     if step.func is weighted_softmax:
         used, index = args[2][rows].unique(return_inverse=True)
-        return narrowed(take(args[0], rows), take(args[1], rows), index, len(used))
-    scatters = name in ("index_add", "scatter_add", "scatter_reduce") and len(args) >= 4
-    if scatters and args[1] == 0 and (bins := row_index(args[2], args[3])) is not None:
-        entries, index = _into(rows, step.shape[0], bins)
-        index = along(index, 0, args[2].dim()).expand(-1, *args[2].shape[1:])
-        return narrowed(take(args[0], rows), 0, index, take(args[3], entries), *args[4:])
-    if name in ("reshape", "expand") and _aligned(args[0], step, name == "expand"):
-        return narrowed(take(args[0], rows), shape)
-    if name in _POINTWISE or (name in _ALONG_ONE_DIMENSION and _spares_rows(step)):
-        if any(isinstance(leaf, (Step, Tensor)) for leaf in leaves(kwargs)):
-            return None
-
-        def cut(leaf: Any) -> Any:
-            return take(leaf, rows) if _aligned(leaf, step, name in _POINTWISE) else leaf
-
-        return narrowed(*map_leaves(cut, args))
-    if _maps_each_row(step):
-        return narrowed(take(args[0], rows), *args[1:])
-    return None
+        args = (take(args[0], rows), take(args[1], rows), index, len(used))
+        return Step(step.func, args, {}, (len(rows), *step.shape[1:]), step.dtype)
+    if (bins := bin_index(step)) is None:
+        return on_rows(step, len(rows), lambda value: take(value, rows))
+    entries, index = _into(rows, step.shape[0], bins)
+    return on_bins(
+        step, len(rows), index, lambda value: take(value, entries), lambda value: take(value, rows)
+    )
 
 
 def _into(rows: Tensor, count: int, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,38 +113,3 @@ def _into(rows: Tensor, count: int, index: Tensor) -> tuple[Tensor, Tensor]:
     wanted = _marked(rows, count)
     entries = wanted.index_select(0, index).nonzero().squeeze(1)
     return entries, (wanted.cumsum(0) - 1).index_select(0, index.index_select(0, entries))
-
-
-def _aligned(value: Any, step: Step, broadcasts: bool) -> bool:
-    """Whether the value has a row for each of the step's."""
-    if not isinstance(value, (Step, Tensor)) or not value.shape:
-        return False
-    return value.shape[0] == step.shape[0] and (
-        not broadcasts or len(value.shape) == len(step.shape)
-    )
-
-
-def _spares_rows(step: Step) -> bool:
-    dim = step.kwargs.get("dim", step.args[1] if len(step.args) > 1 else None)
-    first = leaves(step.args)[0]
-    rank = len(first.shape) + (step.name in ("stack", "unsqueeze"))
-    return isinstance(dim, int) and dim % rank != 0
-
-
-def _maps_each_row(step: Step) -> bool:
-    first, name = step.args[0], step.name
-    if not _aligned(first, step, False) or len(first.shape) < 2:
-        return False
-    if name == "batch_norm":
-        return step.kwargs.get("training") is False
-    if name == "layer_norm":
-        return len(step.args[1]) < len(first.shape)
-    if name in ("matmul", "mm"):
-        return len(step.args[1].shape) <= 2
-    if name == "normalize":
-        return step.kwargs.get("dim", 1) % len(first.shape) != 0
-    if name == "__getitem__":
-        key = step.args[1]
-        plain = isinstance(key, tuple) and not any(isinstance(k, (Step, Tensor, list)) for k in key)
-        return plain and key[0] == slice(None)
-    return name in ("linear", "prelu")

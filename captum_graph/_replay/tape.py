@@ -75,13 +75,17 @@ def summing_index(name: str, args: tuple, kwargs: dict) -> Tensor | None:
     return row_index(index, source) if covered else None
 
 
+def dimension(step: Step) -> Any:
+    """The ``dim`` of a call that takes it second, if it was given."""
+    return step.kwargs.get("dim", step.args[1] if len(step.args) > 1 else None)
+
+
 def summed_channels(step: Step) -> Step | None:
     """The product in ``(a * b).sum(-1)``."""
     product = step.args[0] if step.name == "sum" else None
     if not isinstance(product, Step) or product.name != "mul" or len(product.args) != 2:
         return None
-    dim = step.kwargs.get("dim", step.args[1] if len(step.args) > 1 else None)
-    over_last = dim in (-1, len(product.shape) - 1) and step.shape == product.shape[:-1]
+    over_last = dimension(step) in (-1, len(product.shape) - 1) and step.shape == product.shape[:-1]
     return product if over_last and step.shape and step.dtype == product.dtype else None
 
 
@@ -127,16 +131,21 @@ class Tape:
         return ordered
 
     @cached_property
-    def _schedule(self) -> dict[Step, tuple[list[Step], bool]]:
-        """Per step: the results that it is the last to use, and whether none of its is nested."""
-        schedule: dict[Step, tuple[list[Step], bool]] = {
-            step: ([], len(step.sources()) == sum(type(arg) is Step for arg in step.args))
-            for step in self.steps
-        }
+    def last_uses(self) -> dict[Step, list[Step]]:
+        """Per step, the results that it is the last to use."""
+        found: dict[Step, list[Step]] = {step: [] for step in self.steps}
         last = {source: step for step in self.steps for source in step.sources()}
         for source, step in last.items():
-            schedule[step][0].append(source)
-        return schedule
+            found[step].append(source)
+        return found
+
+    @cached_property
+    def _schedule(self) -> list[tuple[Step, list[Step], bool]]:
+        """Each step, its last uses, and whether none of its sources is nested."""
+        return [
+            (step, finished, len(step.sources()) == sum(type(arg) is Step for arg in step.args))
+            for step, finished in self.last_uses.items()
+        ]
 
     def rewritten(self, rewrite: Callable[[Step], Step]) -> Tape:
         """Pass each step, with its sources already rewritten, through ``rewrite``."""
@@ -163,7 +172,7 @@ class Tape:
 
     def __call__(self, point: Tensor) -> Tensor:
         values = {self.input: point}
-        for step, (finished, flat) in self._schedule.items():
+        for step, finished, flat in self._schedule:
             if flat:
                 args = [values[arg] if type(arg) is Step else arg for arg in step.args]
                 values[step] = step.func(*args, **step.kwargs)

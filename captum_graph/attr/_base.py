@@ -243,9 +243,12 @@ class PerturbationAttribution(GraphAttribution):
         target: Any,
         wrt: WrtArgument,
         level_from: int | None = None,
+        shortcut: Callable[[Chunk, Tensor], Tensor | None] | None = None,
     ) -> Any:
         def explain(chunk: Chunk) -> Tensor:
             baseline = chunk.read(baselines, "baselines")
+            if shortcut is not None and (scores := shortcut(chunk, baseline)) is not None:
+                return scores
             scores = baseline.new_zeros(len(chunk.goals()), len(baseline))
             for part, variables, goals in chunk.by_size(level_from):
                 scores[:, variables] = score(part, goals, baseline[variables]).to(scores)

@@ -9,6 +9,7 @@ from captum.log import log_usage
 from torch import Tensor
 
 from captum_graph._engine.chunk import Chunk
+from captum_graph._engine.local import local_drops
 from captum_graph._engine.request import Request
 from captum_graph._engine.tasks import Goal
 from captum_graph.attr._base import PerturbationAttribution, WrtArgument
@@ -17,7 +18,8 @@ from captum_graph.attr._base import PerturbationAttribution, WrtArgument
 class Occlusion(PerturbationAttribution):
     """The target's drop when one edge is deleted, or one node or feature is set to 0.
 
-    A tied pair is deleted together, and both directions get the whole drop.
+    A tied pair is deleted together, and both directions get the whole drop. On the CPU, only the
+    rows that a deletion reaches are computed again, where the model allows it.
 
     Example:
         >>> scores = Occlusion(model, task="multiclass").attribute(dataset)
@@ -43,7 +45,9 @@ class Occlusion(PerturbationAttribution):
         request = Request(
             inputs, index, links, additional_forward_args, internal_batch_size, show_progress
         )
-        return self._attribute_by_size(baselines, _drops, request, target, wrt)
+        return self._attribute_by_size(
+            baselines, _drops, request, target, wrt, shortcut=local_drops
+        )
 
 
 def _drops(chunk: Chunk, goals: list[Goal], baseline: Tensor) -> Tensor:

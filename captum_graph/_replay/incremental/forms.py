@@ -1,0 +1,71 @@
+"""Rewrites steps into the few forms that have rules."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch import Tensor
+
+from captum_graph._replay.optimise import Sharing
+from captum_graph._replay.product import aggregate, entry_values
+from captum_graph._replay.tape import Step, is_position_vector
+
+_SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split")
+
+
+class Forms(Sharing):
+    def __call__(self, step: Step) -> Step:
+        if step.func is not aggregate:
+            step = _as_slice(step) or step
+            return _as_gather(step) or step
+        pattern, table, *values = step.args
+        if len(values) == 1 and pattern.heads == 1:
+            return step
+        # One number per edge and head, which layers may share.
+        heads = tuple(table.shape[1:-1])
+        shape = (len(pattern.index), *heads, 1)
+        weights = Step(entry_values, (heads, *values), {}, shape, step.dtype)
+        shared = super().__call__(weights) if weights.sources() else entry_values(*weights.args)
+        return step.like(aggregate, pattern, table, shared)
+
+
+def _as_slice(step: Step) -> Step | None:
+    """One part of a split."""
+    split = step.args[0] if step.func is operator.getitem else None
+    if (
+        split is None
+        or split.name not in _SPLITS
+        or len(split.args) < 2
+        or split.sources() != [split.args[0]]
+    ):
+        return None
+    source, how, *rest = split.args
+    dim = split.kwargs.get("dim", (*rest, 0)[0]) % len(step.shape)
+    parts = split.func(torch.empty(source.shape[dim], device="meta"), how)
+    start = sum(map(len, parts[: step.args[1]]))
+    key = slice(start, start + step.shape[dim])
+    return step.like(Tensor.__getitem__, source, (*[slice(None)] * dim, key) if dim else key)
+
+
+def _as_gather(step: Step) -> Step | None:
+    """A slice of rows, or a copy into some."""
+    source, *rest = step.args
+    if step.name == "__getitem__" and isinstance(rest[0], slice):
+        index = _numbers(source)[rest[0]]
+    elif (
+        step.name == "index_copy"
+        and len(rest) == 3
+        and rest[0] == 0
+        and is_position_vector(rest[1])
+    ):
+        index = _numbers(source).index_copy(0, rest[1], _numbers(rest[2]) + step.shape[0])
+        shape = (step.shape[0] + len(rest[1]), *step.shape[1:])
+        source = Step(torch.cat, ([source, rest[2]],), {}, shape, step.dtype)
+    else:
+        return None
+    return step.like(Tensor.index_select, source, 0, index.contiguous())
+
+
+def _numbers(rows: Step | Tensor) -> Tensor:
+    return torch.arange(rows.shape[0], device="cpu")
