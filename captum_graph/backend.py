@@ -40,10 +40,11 @@ class Backend(ABC):
     example_lambda: str
     """Shown to a user whose model cannot be bound by name."""
 
-    masks_empty_relations = False
-    """Whether the library's own kernels fail on a relation without edges, which deletion makes.
+    has_own_kernels = False
+    """Whether the library aggregates in kernels of its own, which ``masking`` replaces.
 
-    Such graphs then always run under masks, of 1 if there are no others.
+    Those cannot be replayed, and may fail on a relation without edges. So recordings, and passes
+    on such graphs, run under masks even where no edge is masked.
     """
 
     @abstractmethod

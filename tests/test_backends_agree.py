@@ -190,3 +190,33 @@ def test_heterogeneous_graphs(style):
     ]
     assert_close(*scores, **CLOSE)
     assert any(each.any() for each in scores[0].values())
+
+
+@pytest.mark.parametrize("wrt", ["nodes", "node_features"])
+@pytest.mark.parametrize("layer", ["GCN", "SAGE", "GIN", gnn.GATConv])
+def test_features_are_replayed_on_dgl_too(layer, wrt):
+    net, graphs = NodeNet(layer), [make_graph(seed=seed) for seed in range(3)]
+    first, second = (attr.IntegratedGradients(model) for model in pooled(net, Twin(net)))
+    scores = second.attribute(list(map(on_dgl, graphs)), wrt=wrt, internal_batch_size=3)
+    assert_close(scores, first.attribute(graphs, wrt=wrt), **CLOSE)
+    assert [profile.replayable for profile in second._subject.profiles.values()] == [True]
+
+
+@pytest.mark.parametrize("internal_batch_size", [None, 1])
+def test_equal_nodes_share_a_maximum_along_a_path(internal_batch_size):
+    """DGL's own kernel would give the whole gradient to the first of them."""
+    graph = dgl.graph(([0, 1], [2, 2]))
+    graph.ndata["feat"] = torch.tensor([[3.0], [3.0], [1.0]])
+    method = attr.IntegratedGradients(lambda g: dgl.max_nodes(g, "feat"))
+    scores = method.attribute(graph, wrt="nodes", internal_batch_size=internal_batch_size)
+    assert_close(scores, torch.tensor([1.5, 1.5, 0]), **CLOSE)
+
+
+def test_dgls_kernels_stay_where_ours_would_change_the_output(monkeypatch):
+    from captum_graph_dgl import kernels
+
+    net, graph = NodeNet("GIN"), make_graph()
+    first, second = (attr.IntegratedGradients(model) for model in pooled(net, Twin(net)))
+    monkeypatch.setitem(kernels._BINARY, "copy_lhs", lambda left, right: 2 * left)
+    scores = second.attribute(on_dgl(graph), wrt="nodes")
+    assert_close(scores, first.attribute(graph, wrt="nodes"), **CLOSE)

@@ -355,3 +355,15 @@ def test_an_example_that_never_fits_is_named():
 
     with pytest.raises(TooLargeError, match="one example, with 1,100 nodes and edges"):
         Saliency(model).attribute([*make_dataset(150), make_graph(300, 400)])
+
+
+def test_torchs_attention_is_replayed():
+    layer = gnn.GPSConv(D, gnn.GCNConv(D, D)).eval()
+
+    def model(x, edge_index, batch):
+        return gnn.global_add_pool(layer(layer(x, edge_index, batch), edge_index, batch), batch)
+
+    method, dataset = IntegratedGradients(model), make_dataset()
+    replayed = method.attribute(dataset, n_steps=6, internal_batch_size=len(dataset))
+    assert [profile.replayable for profile in method._subject.profiles.values()] == [True]
+    assert_close(replayed, IntegratedGradients(model).attribute(dataset, n_steps=6))

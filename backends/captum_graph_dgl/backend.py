@@ -28,7 +28,7 @@ _GRAPH_NAMES = ("g", "graph", "bg", "graphs", "batched_graph")
 class DGLBackend(Backend):
     graph_classes = (dgl.DGLGraph,)
     feature_names: ClassVar = dict.fromkeys(SIDES, ("feat", "x", "h", "attr"))
-    masks_empty_relations = True
+    has_own_kernels = True
     example_lambda = 'lambda g: model(g, g.ndata["feat"])'
 
     def describe(self, samples: Sequence[Any]) -> Schema:

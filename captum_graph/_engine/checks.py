@@ -172,6 +172,22 @@ def _messages_are_covered(runner: Runner, profile: Profile, examples: Examples) 
 
 
 @torch.no_grad()
+def check_kernels(runner: Runner, profile: Profile, examples: Examples) -> bool:
+    """Whether the library has kernels of its own, and the model gives the same without them."""
+    if runner.backend.has_own_kernels and profile.replaces_kernels is None:
+        examples = _witnesses(examples, [])
+        expected, graph = examples.known_outputs, examples.graph
+        expected = runner.outputs(examples) if expected is None else expected
+        ones = torch.ones(graph.num_edges, dtype=profile.dtype, device=graph.device)
+        profile.replaces_kernels = False
+        with suppress(Exception):
+            profile.replaces_kernels = runner.agree(
+                runner.outputs(examples, ones, "message"), expected
+            )
+    return bool(profile.replaces_kernels)
+
+
+@torch.no_grad()
 def check_unions(runner: Runner, profile: Profile, examples: Examples) -> bool:
     """Whether the model treats each part of a union as it would alone."""
     check = "union of several" if examples.size > 1 else "union of copies"

@@ -121,16 +121,22 @@ class Chunk:
         With several ``copies``, the point is one for ``examples.repeat(copies)``. Points with
         masks of exactly 0 need ``sanitise``.
         """
-        job = self.job
-        if "edges" in self.variables.wrt and not self._masks_checked:
-            checks.check_masks(job.runner, job.profile, self.examples, job.subject.masking)
-            self._masks_checked = True
-        plain = partial(self._repeated(copies).outputs, sanitise=sanitise)
+        job, plain = self.job, self.plain_model(copies, sanitise, repeated=calls * copies > 1)
         if calls < _CALLS_WORTH_RECORDING or job.profile.replayable is False:
             return plain
         if (copies, sanitise) not in self._tapes:
             self._tapes[copies, sanitise] = self._record(plain, copies)
         return self._tapes[copies, sanitise] or plain
+
+    def plain_model(self, copies: int = 1, sanitise: bool = False, repeated: bool = True) -> Model:
+        """As ``model``, but never a replay. One that will be ``repeated`` can be recorded."""
+        job, in_torch = self.job, False
+        if "edges" not in self.variables.wrt:
+            in_torch = repeated and checks.check_kernels(job.runner, job.profile, self.examples)
+        elif not self._masks_checked:
+            checks.check_masks(job.runner, job.profile, self.examples, job.subject.masking)
+            self._masks_checked = True
+        return partial(self._repeated(copies).outputs, sanitise=sanitise, in_torch=in_torch)
 
     def masks_follow(self) -> bool:
         """Whether ``model`` can be had, for a caller that can do without it."""
@@ -237,10 +243,10 @@ class Chunk:
         self, make: Callable[[int, int], Model], count: int, rounds: int, recorded: bool = True
     ) -> Iterator[tuple[slice, Model]]:
         job, examples = self.job, self.examples
-        copies = job.copies(examples, count)
-        if recorded and rounds * -(-count // copies) >= _CALLS_WORTH_RECORDING:
-            budget = job.sizing.budget_of_recording(rounds * count * examples.cost)
-            copies = job.copies(examples, count, budget)
+        total, budget = rounds * count * examples.cost, None
+        if recorded and job.profile.replayable is not False and job.sizing.repays_recording(total):
+            budget = job.sizing.budget_of_recording(total)
+        copies = job.copies(examples, count, budget)
         model = make(rounds * -(-count // copies), copies)
 
         def batched(points: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ def _may_pay(chunk: Chunk, passes: float) -> bool:
 def _checked_replay(chunk: Chunk, baseline: Tensor) -> Incremental | None:
     """It must equal the model as it is, and on first use with a variable of each example off."""
     runner, passed = chunk.job.runner, chunk.job.profile.passed
-    if (tape := record_near(chunk.model(), chunk.inputs)) is None:
+    if (tape := record_near(chunk.plain_model(), chunk.inputs)) is None:
         return None
     try:
         replay = Incremental(tape, chunk.inputs)

@@ -82,7 +82,7 @@ class Runner:
     ) -> Any:
         """One pass on the graph as it is. The model may write to it."""
         self.passes += 1
-        if masks is None and self.backend.masks_empty_relations and 0 in graph.edge_counts:
+        if masks is None and self.backend.has_own_kernels and 0 in graph.edge_counts:
             masks = EdgeMasks(torch.ones(graph.num_edges, device=graph.device), None, False)
         with ExitStack() as stack:
             stack.enter_context(self.guard.watching())

@@ -21,6 +21,9 @@ _NARROW = 64
 _REPLAY_ELEMENTS = 2**16
 """Recording so many takes about as long as the fixed cost of a replay."""
 
+_RECORDED_FROM = 2**23
+"""Elements in all the passes together. A replay of crops saves more, and pays from half as many."""
+
 _UNLIMITED = 2**62
 
 
@@ -42,6 +45,10 @@ class Sizing:
     def budget_of_copies(self) -> int:
         """Likewise for copies of the examples, which are not worth leaving the cache for."""
         return self._rows(_CPU_CHUNK_ELEMENTS)
+
+    def repays_recording(self, total: int) -> bool:
+        """Whether passes over ``total`` rows in all are quicker as replays of a small one."""
+        return total * self.profile.width * (1 + self.crops) >= _RECORDED_FROM
 
     def budget_of_recording(self, total: int) -> int:
         """Likewise for a pass that is recorded, and replayed until ``total`` rows are done.

@@ -45,6 +45,8 @@ class Profile:
     context: dict[tuple[int, ...], Context] = field(default_factory=dict)
     batchable: bool = True
     replayable: bool | None = None
+    replaces_kernels: bool | None = None
+    """Whether the library has kernels of its own, and the model gives the same without them."""
     local_from: float = 0
     """The variables per example from which computing only what each one reaches may pay."""
     passed: set[str] = field(default_factory=set)

@@ -195,16 +195,16 @@ class Variables:
             [p.pick(graph.of_type(s, p.type, values[s])) for s, p in zip(sides, self.pieces)]
         )
 
-    def outputs(self, point: Tensor, sanitise: bool = False) -> Tensor:
-        """The model's outputs at a point."""
-        graph, mask = self.examples.graph, None
+    def outputs(self, point: Tensor, sanitise: bool = False, in_torch: bool = False) -> Tensor:
+        """The model's outputs at a point. ``in_torch``, gradients avoid a library's own kernels."""
+        graph, mask, masking = self.examples.graph, None, self.job.subject.masking
         fields: dict[Field, Tensor] = {}
         gates: dict[Field, Tensor] = {}
         parts = self._split(point)
         # Node masks come last, since they scale the features.
         for piece, part in sorted(zip(self._stretches, parts), key=lambda p: p[0].wrt == "nodes"):
             if piece.wrt == "edges":
-                deleting = self.job.subject.masking == "delete"
+                deleting = masking == "delete"
                 mask = self.examples.on_edges(part.clamp(min=0) if deleting else part, 1.0)
                 continue
             widths = [math.prod(graph.fields[field].shape[1:]) for field in piece.fields]
@@ -221,13 +221,10 @@ class Variables:
                 if not codes.all():
                     old = _matrix(fields.get(field, original))
                     fields[field] = _update(old, piece, new, ~codes).view(original.shape)
+        if mask is None and in_torch and point.requires_grad:
+            mask, masking = point.new_ones(graph.num_edges), "message"
         return self.job.runner.outputs(
-            self.examples,
-            mask,
-            self.job.subject.masking,
-            fields=fields,
-            gates=gates,
-            sanitise=sanitise,
+            self.examples, mask, masking, fields=fields, gates=gates, sanitise=sanitise
         )
 
     @property
@@ -236,14 +233,14 @@ class Variables:
         profile = self.job.profile
         if profile.codes is None:
             graph, gates = private_copy(self.examples.graph), CodeGates()
-            for field in profile.read:
-                gates.follow(graph.fields[field], torch.ones_like(graph.fields[field].float()))
+            tables = [graph.fields[field] for field in profile.read]
+            for table in tables:
+                gates.follow(table, table.new_ones(table.shape[1:], dtype=torch.float32))
             with torch.no_grad():
                 self.job.runner.call(graph, self.job.runner.links(self.examples), gates=gates)
             profile.codes = {
-                field: _matrix(gates.embedded(graph.fields[field])).any(0)
-                | (not graph.fields[field].is_floating_point())
-                for field in profile.read
+                field: embedded | (not table.is_floating_point())
+                for field, table, embedded in zip(profile.read, tables, gates.embedded())
             }
         return profile.codes
 
@@ -254,8 +251,10 @@ def _matrix(values: Tensor) -> Tensor:
 
 def _update(old: Tensor, piece: Piece, new: Tensor, columns: Tensor) -> Tensor:
     """``old``, with the piece's rows replaced in the given columns, or scaled by a node mask."""
-    rows = None if piece.count == len(old) else piece.rows
-    current = old if rows is None else piece.pick(old)
-    new = new.to(old.dtype) * current if piece.wrt == "nodes" else new.to(old.dtype)
-    new = new if columns.all() else torch.where(columns, new, current)
-    return new if rows is None else old.index_copy(0, rows, new)
+    rows, new = None if piece.count == len(old) else piece.rows, new.to(old.dtype)
+    if piece.wrt == "nodes":
+        # One factor per row, so that it can move behind the linear layer that narrows them.
+        new = old * (new if rows is None else new.new_ones(len(old), 1).index_copy(0, rows, new))
+    elif rows is not None:
+        new = old.index_copy(0, rows, new)
+    return new if columns.all() else torch.where(columns, new, old)

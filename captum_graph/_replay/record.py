@@ -91,7 +91,8 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         if isinstance(result, (tuple, list)):
             for position, part in enumerate(result):
-                self._register(part, Step(operator.getitem, (step, position)))
+                if part is not None:  # As the weights that attention was not asked for.
+                    self._register(part, Step(operator.getitem, (step, position)))
         elif result is not args[0]:
             self._register(result, step)
         return result

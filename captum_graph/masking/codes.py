@@ -27,16 +27,18 @@ class CodeGates(TorchFunctionMode):
         self._embedded: list[Tensor] = []
 
     def follow(self, codes: Tensor, gates: Tensor) -> None:
-        """Gate ``codes`` by a tensor of the same shape."""
-        ids = torch.arange(self._next_id, self._next_id + codes.numel(), device=codes.device)
-        self._provenance.track(codes, ids.view(codes.shape))
+        """Gate ``codes`` by a tensor that broadcasts to their shape."""
+        ids = torch.arange(self._next_id, self._next_id + gates.numel(), device=codes.device)
+        self._provenance.track(codes, ids.view(gates.shape))
         self._gates.append(gates.flatten())
-        self._next_id += codes.numel()
+        self._next_id += gates.numel()
 
-    def embedded(self, codes: Tensor) -> Tensor:
-        """Which entries of a followed tensor have reached an embedding so far."""
-        ids = self._provenance.ids(codes)
-        return torch.isin(ids, torch.cat([ids.new_zeros(1), *self._embedded]))
+    def embedded(self) -> list[Tensor]:
+        """For each followed tensor in turn, which of its flat gates have met an embedding."""
+        met = self._gates[0].new_zeros(self._next_id, dtype=torch.bool)
+        for ids in self._embedded:
+            met[ids] = True
+        return list(met[1:].split([len(gates) for gates in self._gates]))
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
