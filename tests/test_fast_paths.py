@@ -367,3 +367,5 @@ def test_torchs_attention_is_replayed():
     replayed = method.attribute(dataset, n_steps=6, internal_batch_size=len(dataset))
     assert [profile.replayable for profile in method._subject.profiles.values()] == [True]
     assert_close(replayed, IntegratedGradients(model).attribute(dataset, n_steps=6))
+    with pytest.raises(UnsupportedModelError, match="no rule for multi_head_attention"):
+        DeepLift(model).attribute(dataset)

@@ -146,8 +146,8 @@ def test_a_hand_written_normalisation():
 
 def test_a_sum_that_cancels_is_redone():
     """Normalising would blow up what rounding leaves of a huge message that was taken away."""
-    leaves = torch.arange(1, 41)
-    graph = Data(x=torch.randn(41, D).float(), edge_index=torch.stack([leaves, 0 * leaves]))
+    graph = star(41)
+    graph.x = graph.x.float()
     graph.x[7] *= 1e6
     model = lambda x, edge_index: F.normalize(gnn.SimpleConv()(x, edge_index))  # noqa: E731
     assert went_local(model, graph, index=0, target="all", long=0, within=1e-5)
@@ -186,12 +186,18 @@ def work(monkeypatch):
     return rounds
 
 
-def test_the_work_grows_with_the_edges_not_with_their_square(work):
+def star(nodes):
+    leaves = torch.arange(1, nodes)
+    return Data(x=torch.randn(nodes, D), edge_index=torch.stack([leaves, 0 * leaves]))
+
+
+@pytest.mark.parametrize(("shape", "layer"), [(ring, "GCN"), (ring, "GAT"), (star, "SAGE")])
+def test_the_work_grows_with_the_edges_not_with_their_square(shape, layer, work):
     totals = []
-    for nodes in (500, 5000):
+    for nodes in (1000, 10_000):
         work.clear()
-        Occlusion(GraphNet()).attribute(ring(nodes))
-        totals.append(sum(work))
+        Occlusion(GraphNet(layer)).attribute(shape(nodes))
+        totals.append(sum(work[1:]))  # The first round is the self-check.
     assert 0 < totals[1] < 11 * totals[0]
 
 

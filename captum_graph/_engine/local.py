@@ -24,7 +24,8 @@ _MOST_SHARE = 0.55
 _SAMPLE = 64
 _ROUND_ELEMENTS = 2**20
 _ROUND_KEYS = 2**23
-"""A round's largest step stays in the cache, and its turns times the rows fit in 32 MiB."""
+"""A round's largest step stays in the cache. Its turns times the rows fit in 32 MiB, or else in
+half of what a pass takes."""
 
 _CHECKED = "local changes"
 
@@ -51,9 +52,8 @@ def local_drops(chunk: Chunk, baseline: Tensor) -> Tensor | None:
     if (even := scale * cost / (most_share * replay.cost)) > passes:
         profile.local_from = even
         return None
-    rounds = max(
-        scale * largest / _ROUND_ELEMENTS, int(counts.max()) * replay.longest / _ROUND_KEYS
-    )
+    keys = int(counts.max()) * replay.longest
+    rounds = max(scale * largest / _ROUND_ELEMENTS, keys / max(_ROUND_KEYS, replay.cost / 2))
     goals = chunk.goals()
     drops = baseline.new_zeros(len(goals), len(baseline))
     for variables in order.tensor_split(min(math.ceil(rounds), len(order))):

@@ -33,12 +33,12 @@ class Fusion:
 
     def __call__(self, step: Step) -> Step:
         attention = None if step.is_short else self._dots(step) or self._pair(step)
-        return attention or self.sums(step)
+        return attention or _absorb_scale(step) or self.sums(step)
 
     def sums(self, step: Step) -> Step:
-        """Leaves the computing of attention as it is."""
+        """Only the sums: attention, and the scaling of their results, stay as they are."""
         if step.func is not weighted_sum or step.dtype not in DTYPES:
-            return _absorb_scale(step) or step
+            return step
         messages, dim, index, weights, size = step.args
         if dim != 0 or len(step.shape) < 2 or step.shape[-1] < 2 or 0 in messages.shape:
             return step

@@ -115,8 +115,9 @@ def _on_path(tape: Tape, here: dict, there: dict, position: float) -> dict:
     """Every step's value, when the input and all nonlinear results move in a straight line."""
 
     def between(step: Step) -> Any:
-        def blend(end: Tensor, start: Tensor) -> Tensor:
-            return start.lerp(end, position).nan_to_num() if end.is_floating_point() else end
+        def blend(end: Any, start: Any) -> Any:
+            moves = end is not None and end.is_floating_point()
+            return start.lerp(end, position).nan_to_num() if moves else end
 
         if isinstance(here[step], Tensor):
             return blend(here[step], there[step])

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from captum_graph._replay.optimise import Sharing
-from captum_graph._replay.product import aggregate, entry_values
+from captum_graph._replay.product import DTYPES, Pattern, aggregate, entry_values
+from captum_graph._replay.rowwise import bin_index
 from captum_graph._replay.tape import Step, is_position_vector
+from captum_graph.masking.primitives import weighted_sum
 
 _SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split")
 
@@ -18,7 +20,7 @@ class Forms(Sharing):
     def __call__(self, step: Step) -> Step:
         if step.func is not aggregate:
             step = _as_slice(step) or step
-            return _as_gather(step) or step
+            return _as_gather(step) or _as_product(step) or step
         pattern, table, *values = step.args
         if len(values) == 1 and pattern.heads == 1:
             return step
@@ -65,6 +67,23 @@ def _as_gather(step: Step) -> Step | None:
     else:
         return None
     return step.like(Tensor.index_select, source, 0, index.contiguous())
+
+
+def _as_product(step: Step) -> Step | None:
+    """A sum of one number per edge, such as a degree, which a hub then need not redo."""
+    index = bin_index(step) if len(step.shape) == 1 and step.dtype in DTYPES else None
+    if index is None or step.name == "scatter_reduce" or step.kwargs:
+        return None
+    first, terms = step.args[0], step.args[3]
+    if step.func is weighted_sum:
+        terms = Step(torch.mul, (first, terms), {}, (len(index),), step.dtype)
+    elif not isinstance(terms, Step):
+        return None
+    size, one = step.shape[0], torch.ones(1, 1, dtype=step.dtype, device="cpu")
+    pattern = Pattern(index, torch.zeros_like(index), size, 1, 1)
+    column = Step(aggregate, (pattern, one, terms), {}, (size, 1), step.dtype)
+    total = step.like(Tensor.reshape, column, step.shape)
+    return total if step.func is weighted_sum else step.like(torch.add, first, total)
 
 
 def _numbers(rows: Step | Tensor) -> Tensor:
