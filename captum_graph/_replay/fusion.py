@@ -45,13 +45,13 @@ class Fusion:
         if len(step.shape) == 2 and isinstance(messages, Step) and messages.name == "exp":
             return step  # A softmax's denominator has a column per head, too few for a product.
         factors = []
-        while (scaled := _split_scale(messages)) is not None:
+        while (scaled := split_scale(messages)) is not None:
             messages, factor = scaled
             factors.append(factor)
         products = []
         for table, column in _tables(messages, index.device):
             own = list(factors)
-            scaled = _split_scale(table)
+            scaled = split_scale(table)
             if scaled is not None and _is_cheaper_per_edge(scaled[1], table, column):
                 table, own = scaled[0], [*own, _per_edge(scaled[1], column)]
             pattern = self._patterns.of(index, column, size, tuple(table.shape))
@@ -70,7 +70,7 @@ class Fusion:
         if len(tables) < 2 or not all(_is_plain_linear(table, step) for table in tables):
             return None
         (rows, first), (others, second) = (table.args for table in tables)
-        if rows is not others or not all(_is_like(each, step) for each in step.args):
+        if rows is not others or not all(is_like(each, step) for each in step.args):
             return None
         count, heads = tables[0].shape
         both = Step(
@@ -94,7 +94,7 @@ class Fusion:
         found = [
             as_lookup(each)
             for each in product.args
-            if isinstance(each, Step) and _is_like(each, product)
+            if isinstance(each, Step) and is_like(each, product)
         ]
         if len(found) < 2 or found[0] is None or found[1] is None or 0 in product.shape:
             return None
@@ -126,11 +126,7 @@ def _absorb_scale(step: Step) -> Step | None:
     if step.name not in ("mul", "div") or len(step.args) != 2 or step.kwargs:
         return None
     product, factor = step.args
-    if (
-        not isinstance(product, Step)
-        or product.func is not aggregate
-        or not _is_like(product, step)
-    ):
+    if not isinstance(product, Step) or product.func is not aggregate or not is_like(product, step):
         return None
     index = product.args[0].index
     if not _is_cheaper_per_edge(factor, product, index):
@@ -165,16 +161,16 @@ def is_uniform(factor: Any) -> bool:
     return not isinstance(factor, (Step, Tensor)) or factor.shape[-1:] in ((), (1,))
 
 
-def _split_scale(messages: Any) -> tuple[Any, Any] | None:
+def split_scale(messages: Any) -> tuple[Any, Any] | None:
     """``messages * factor``, where the factor is the same for all channels."""
     if isinstance(messages, Step) and messages.name == "mul" and len(messages.args) == 2:
         for rest, factor in (messages.args, messages.args[::-1]):
-            if _is_like(rest, messages) and is_uniform(factor):
+            if is_like(rest, messages) and is_uniform(factor):
                 return rest, factor
     return None
 
 
-def _is_like(value: Any, step: Step) -> bool:
+def is_like(value: Any, step: Step) -> bool:
     return isinstance(value, (Step, Tensor)) and (value.shape, value.dtype) == (
         step.shape,
         step.dtype,
@@ -184,7 +180,7 @@ def _is_like(value: Any, step: Step) -> bool:
 def _tables(messages: Any, device: torch.device) -> list[tuple[Any, Tensor]]:
     """Tables and their rows that add up to the messages: a neighbour's, and perhaps a bond's."""
     is_sum = isinstance(messages, Step) and messages.name == "add" and not messages.kwargs
-    if is_sum and all(_is_like(term, messages) for term in messages.args):
+    if is_sum and all(is_like(term, messages) for term in messages.args):
         found = [lookup for lookup in map(as_lookup, messages.args) if lookup is not None]
         if len(found) == 2:
             return found
