@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -37,6 +38,22 @@ def warn_once(
     if message not in profile.passed:
         profile.passed.add(message)
         warnings.warn(message, category, stacklevel=2)
+
+
+@contextmanager
+def or_plain_passes(profile: Profile) -> Iterator[None]:
+    """A call of the model's that a rewrite trips over ends the replays, and not the job."""
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception as error:
+        profile.replayable = False
+        warn_once(
+            profile,
+            "the model runs at every step, because its pass could not be replayed "
+            f"({type(error).__name__}: {error}). The scores are the same",
+        )
 
 
 def chance(count: int, seed: int, device: torch.device) -> Tensor:

@@ -199,12 +199,11 @@ class Chunk:
         tape = record_near(model, point)
         if tape is None:
             return None
-        tape = optimise(tape)
-        if profile.replayable is None:
-            with torch.no_grad():
-                profile.replayable = self.job.runner.agree(
-                    tape(point), self.outputs.repeat(copies, 1)
-                )
+        expected = self.outputs.repeat(copies, 1)
+        with checks.or_plain_passes(profile):
+            tape = optimise(tape)
+            with torch.no_grad():  # Each is checked, since its size decides which rewrites apply.
+                profile.replayable = self.job.runner.agree(tape(point), expected)
         return tape if profile.replayable else None
 
     def switches(

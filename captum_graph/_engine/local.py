@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from captum_graph._engine.checks import chance
+from captum_graph._engine.checks import chance, or_plain_passes
 from captum_graph._engine.chunk import Chunk, record_near
 from captum_graph._engine.tasks import Goal
 from captum_graph._ragged import rank_within
@@ -40,7 +41,11 @@ def local_drops(chunk: Chunk, baseline: Tensor) -> Tensor | None:
     passes = float(counts.double().square().sum()) / max(len(baseline), 1)
     if not _may_pay(chunk, passes):
         return None
-    profile, replay = chunk.job.profile, _checked_replay(chunk, baseline)
+    profile, goals, replay = chunk.job.profile, chunk.goals(), None
+    tape = record_near(chunk.plain_model(), chunk.inputs)
+    with or_plain_passes(profile), suppress(NotLocalError):
+        if tape is not None:
+            replay = _checked(Incremental(tape, chunk.inputs), chunk, baseline)
     if replay is None:
         profile.local_from = math.inf
         return None
@@ -54,7 +59,6 @@ def local_drops(chunk: Chunk, baseline: Tensor) -> Tensor | None:
         return None
     keys = int(counts.max()) * replay.longest
     rounds = max(scale * largest / _ROUND_ELEMENTS, keys / max(_ROUND_KEYS, replay.cost / 2))
-    goals = chunk.goals()
     drops = baseline.new_zeros(len(goals), len(baseline))
     for variables in order.tensor_split(min(math.ceil(rounds), len(order))):
         _add_drops(drops, chunk, goals, replay, variables.sort().values, baseline)
@@ -72,15 +76,9 @@ def _may_pay(chunk: Chunk, passes: float) -> bool:
     )
 
 
-def _checked_replay(chunk: Chunk, baseline: Tensor) -> Incremental | None:
+def _checked(replay: Incremental, chunk: Chunk, baseline: Tensor) -> Incremental | None:
     """It must equal the model as it is, and on first use with a variable of each example off."""
     runner, passed = chunk.job.runner, chunk.job.profile.passed
-    if (tape := record_near(chunk.plain_model(), chunk.inputs)) is None:
-        return None
-    try:
-        replay = Incremental(tape, chunk.inputs)
-    except NotLocalError:
-        return None
     if not runner.agree(replay.outputs, chunk.outputs):
         return None
     if _CHECKED not in passed:

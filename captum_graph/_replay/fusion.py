@@ -69,13 +69,18 @@ class Fusion:
         tables = [_unsqueezed(each[0]) for each in found if each is not None]
         if len(tables) < 2 or not all(_is_plain_linear(table, step) for table in tables):
             return None
-        (rows, first), (others, second) = (table.args for table in tables)
+        (rows, first), (others, second) = (table.args[:2] for table in tables)
         if rows is not others or not all(is_like(each, step) for each in step.args):
             return None
         count, heads = tables[0].shape
-        both = Step(
-            F.linear, (rows, torch.cat([first, second])), {}, (count, 2 * heads), step.dtype
-        )
+        layer = [torch.cat([first, second])]
+        if any(biases := [_bias(table) is not None for table in tables]):
+            layer.append(
+                torch.cat(
+                    [_bias(t) if b else first.new_zeros(heads) for t, b in zip(tables, biases)]
+                )
+            )
+        both = Step(F.linear, (rows, *layer), {}, (count, 2 * heads), step.dtype)
         halves = Step(
             Tensor.reshape, (both, (2 * count, heads)), {}, (2 * count, heads), step.dtype
         )
@@ -107,17 +112,16 @@ def _unsqueezed(table: Any) -> Any:
     return table.args[0] if isinstance(table, Step) and table.name == "unsqueeze" else table
 
 
+def _bias(linear: Step) -> Any:
+    return (*linear.args, None)[2]
+
+
 def _is_plain_linear(table: Any, rows: Step) -> bool:
-    """Whether a constant matrix made the table, whose rows are as wide as ``rows``."""
-    if (
-        not isinstance(table, Step)
-        or table.name != "linear"
-        or len(table.args) != 2
-        or table.kwargs
-    ):
+    """Whether a constant layer made the table, whose rows are as wide as ``rows``."""
+    if not isinstance(table, Step) or table.name != "linear" or table.kwargs:
         return False
-    weight = table.args[1]
-    constant = isinstance(weight, Tensor) and weight.dtype == rows.dtype
+    given = [each for each in table.args[1:] if each is not None]
+    constant = all(isinstance(each, Tensor) and each.dtype == rows.dtype for each in given)
     return constant and table.shape[1:] == rows.shape[1:2] and rows.shape[2:] in ((), (1,))
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from captum_graph._replay.binning import Binning
-from captum_graph._replay.fusion import Fusion, unfused
+from captum_graph._replay.fusion import Fusion, is_like, unfused
+from captum_graph._replay.messages import project_before_gather
 from captum_graph._replay.product import aggregate, cell_values, multiply
 from captum_graph._replay.projections import (
     on_dense_kernel,
@@ -35,7 +36,9 @@ def optimise(tape: Tape) -> Tape:
 
 def simplified(tape: Tape, fuse: Callable[[Step], Step]) -> Tape:
     """The tape with the least arithmetic, before any choice of kernels."""
-    tape = prune(_rewritten(tape, unfused, simplify, project_first, Sharing()))
+    tape = prune(
+        _rewritten(tape, unfused, simplify, project_first, Sharing(), project_before_gather)
+    )
     return _rewritten(tape, fuse, project_last, _fold, _tidy)
 
 
@@ -112,25 +115,26 @@ def _identity(value: Any) -> Hashable:
     return repr(value) if isinstance(value, (int, float, str, slice)) else id(value)
 
 
-_FRESH = frozenset("add batch_norm div index_select linear matmul mm mul multiply sub".split())
+_FRESH = frozenset(
+    "add addcmul batch_norm div gather index_select linear matmul mm mul multiply sub".split()
+)
 """Calls that make a new matrix, and whose backward pass does not read it."""
+
+_ACTIVATIONS = ("relu", "sigmoid", "tanh")
 
 
 def _in_place(tape: Tape) -> Tape:
-    """Add biases and rectify in place, where nothing else reads the value: it stays in cache."""
+    """Add and activate in place, where nothing else reads the value: it stays in cache."""
     uses = Counter(source for step in tape.steps for source in step.sources())
     plan = []
     for step in tape.steps:
-        if step.name != "relu" and (step.name != "add" or step.kwargs or len(step.args) != 2):
+        activates = step.name in _ACTIVATIONS
+        if not activates and (step.name != "add" or step.kwargs or len(step.args) != 2):
             continue
-        for args in (step.args[:1],) if step.name == "relu" else (step.args, step.args[::-1]):
+        for args in (step.args[:1],) if activates else (step.args, step.args[::-1]):
             first = args[0]
             alone = isinstance(first, Step) and uses[first] == 1 and first.name in _FRESH
-            if (
-                alone
-                and len(step.shape) == 2
-                and (first.shape, first.dtype) == (step.shape, step.dtype)
-            ):
+            if alone and len(step.shape) == 2 and is_like(first, step):
                 plan.append((step, args))
                 break
     for step, args in plan:

@@ -14,7 +14,7 @@ from captum_graph._replay.product import aggregate
 from captum_graph._replay.tape import Step
 from captum_graph.masking.primitives import weighted_sum
 
-_SPARSE_COST = 4
+SPARSE_COST = 4
 """Of a multiplication in a sparse product, against one in a dense product."""
 
 
@@ -23,6 +23,19 @@ def _is_linear(step: Step) -> bool:
     if step.name not in ("linear", "matmul", "mm") or step.kwargs or len(step.shape) != 2:
         return False
     return isinstance(step.args[1], Tensor) and step.args[1].dim() == 2
+
+
+def linear_parts(step: Any) -> tuple[Any, Tensor, Tensor | None] | None:
+    """The rows, the ``[outputs, inputs]`` weight and the bias, if all are of the step's type."""
+    if not isinstance(step, Step) or not _is_linear(step) or len(step.args[0].shape) != 2:
+        return None
+    (rows, weight), bias = step.args[:2], (*step.args, None)[2]
+    usual_bias = bias is None or (isinstance(bias, Tensor) and bias.shape == step.shape[1:])
+    if not usual_bias or any(v is not None and v.dtype != step.dtype for v in (rows, weight, bias)):
+        return None
+    if any(isinstance(each, Tensor) and each.layout != torch.strided for each in (rows, weight)):
+        return None
+    return rows, weight if step.name == "linear" else weight.T, bias
 
 
 def project_first(step: Step) -> Step:
@@ -46,7 +59,7 @@ def _project(rows: Any, weight: Tensor) -> Any:
     if rows.name == "add":
         linear = [0, 1]
     elif rows.func is aggregate:
-        widening = _SPARSE_COST * len(args[0].index) * (outputs - inputs)
+        widening = SPARSE_COST * len(args[0].index) * (outputs - inputs)
         if widening >= rows.shape[0] * inputs * outputs:
             return None
         linear = [1]
@@ -69,28 +82,60 @@ def _project(rows: Any, weight: Tensor) -> Any:
 
 def project_last(step: Step) -> Step:
     """Aggregate before a linear layer, where that leaves it far fewer rows, or narrower ones."""
-    table = step.args[1] if step.func is aggregate else None
-    if not isinstance(table, Step) or not _is_linear(table):
+    if step.func is not aggregate or (parts := linear_parts(step.args[1])) is None:
         return step
-    (rows, weight), bias = table.args[:2], (*table.args, None)[2]
-    if bias is not None or rows.dtype != step.dtype:
+    (pattern, table, *values), (rows, weight, bias) = step.args, parts
+    inputs, (size, outputs) = rows.shape[1], step.shape
+    projected = rows.shape[0] if changes(table) else 0
+    sparse = SPARSE_COST * len(pattern.index)
+    moved = sparse * inputs + size * (inputs + 4 * SPARSE_COST * (bias is not None)) * outputs
+    if moved >= (sparse + projected * inputs) * outputs:
         return step
-    entries, inputs, (size, outputs) = len(step.args[0].index), rows.shape[1], step.shape
-    projected = rows.shape[0] if _changes(table) else 0
-    sparse = _SPARSE_COST * entries
-    if sparse * inputs + size * inputs * outputs >= (sparse + projected * inputs) * outputs:
-        return step
-    total = Step(aggregate, (step.args[0], rows, *step.args[2:]), {}, (size, inputs), step.dtype)
-    return step.like(table.func, total, weight)
+
+    def summed(rows: Any) -> Step:
+        return Step(aggregate, (pattern, rows, *values), {}, (size, rows.shape[1]), step.dtype)
+
+    total = step.like(F.linear, summed(rows), weight)
+    if bias is None:
+        return total
+    return step.like(torch.addcmul, total, summed(weight.new_ones(rows.shape[0], 1)), bias)
 
 
 def on_dense_kernel(step: Step) -> Step:
-    if not _is_linear(step) or step.args[1].layout != torch.strided:
+    parts = linear_parts(step)
+    if parts is None or not dense.suits(*parts[:2]):
         return step
-    rows, weight, *bias = step.args
-    weight = weight if step.name == "linear" else weight.T
-    suited = step.dtype == weight.dtype and dense.suits(rows, weight)
-    return step.like(dense.linear, rows, weight.contiguous(), *bias) if suited else step
+    return step.like(dense.linear, parts[0], parts[1].contiguous(), parts[2])
+
+
+def merge_linears(step: Step) -> Step | None:
+    """Two linear layers in a row as one, unless the first narrows."""
+    outer = linear_parts(step)
+    inner = outer and linear_parts(outer[0])
+    if not outer or not inner or inner[1].shape[1] > inner[1].shape[0]:
+        return None
+    bias = outer[2] if inner[2] is None else F.linear(inner[2], *outer[1:])
+    merged = (inner[0], outer[1] @ inner[1], *([] if bias is None else [bias]))
+    return step.like(F.linear, *merged) if merged[1].dtype == step.dtype else None
+
+
+def unroll_gru(step: Step) -> Step | None:
+    """A GRU cell as linear layers, which can be constants or run on a quicker kernel."""
+    if step.name != "gru_cell" or len(step.args) != 6 or step.is_short:
+        return None
+    known = all(isinstance(each, Tensor) and each.is_cpu for each in step.args[2:])
+    if not known or any(each.dtype != step.dtype for each in step.args):
+        return None
+    rows, state, *parameters = step.args
+    (*on_rows, new_rows), (*on_state, new_state) = (
+        [step.like(F.linear, source, *gate) for gate in zip(weight.chunk(3), bias.chunk(3))]
+        for source, weight, bias in zip((rows, state), parameters[:2], parameters[2:])
+    )
+    reset, keep = (
+        step.like(torch.sigmoid, step.like(torch.add, *terms)) for terms in zip(on_rows, on_state)
+    )
+    new = step.like(torch.tanh, step.like(torch.addcmul, new_rows, reset, new_state))
+    return step.like(torch.lerp, new, state, keep)
 
 
 def fold_batch_norm(step: Step) -> Step | None:
@@ -98,9 +143,9 @@ def fold_batch_norm(step: Step) -> Step | None:
     if step.name != "batch_norm" or step.kwargs.get("training") is not False or len(step.args) != 3:
         return None
     layer, mean, variance = step.args
-    if not isinstance(layer, Step) or layer.name != "linear" or not _is_linear(layer):
+    if (parts := linear_parts(layer)) is None:
         return None
-    (rows, weight), bias = layer.args[:2], (*layer.args, None)[2]
+    rows, weight, bias = parts
     gain, shift = step.kwargs["weight"], step.kwargs["bias"]
     known = [each for each in (weight, bias, mean, variance, gain, shift) if each is not None]
     if not all(isinstance(each, Tensor) and each.dtype == step.dtype for each in known):
@@ -110,9 +155,9 @@ def fold_batch_norm(step: Step) -> Step | None:
     return step.like(F.linear, rows, weight * scale[:, None], bias)
 
 
-def _changes(step: Step) -> bool:
-    """Whether the step leads back to the tape's input, which alone has no arguments."""
-    pending = [step]
+def changes(value: Any) -> bool:
+    """Whether the value leads back to the tape's input, which alone has no arguments."""
+    pending = [value] if isinstance(value, Step) else []
     while pending:
         if not (step := pending.pop()).args:
             return True

@@ -32,6 +32,9 @@ _POINTWISE = frozenset(
 )
 """All that may read a changing integer or boolean. Anything else could make shapes change."""
 
+_FIRST = ("input", "tensors")
+"""The names of torch's first parameters. A step always has its first argument by position."""
+
 _OUT_OF_PLACE = frozenset("""add_ clamp_ div_ exp_ masked_fill_ mul_ pow_ relu_ sub_""".split())
 _CHANGING_SHAPE = frozenset(["argwhere", "nonzero", "to_sparse", "unique", "unique_consecutive"])
 
@@ -69,6 +72,8 @@ class Recorder(TorchFunctionMode):
         kwargs, name = kwargs or {}, func.__name__
         if not self._faithful or func in METADATA:
             return func(*args, **kwargs)
+        if not args and (first := next((key for key in _FIRST if key in kwargs), None)):
+            args, kwargs = (kwargs[first],), {k: v for k, v in kwargs.items() if k != first}
         read = args[:1] if name in _SHAPE_OF_SECOND else (args, kwargs)
         changing = [leaf for leaf in leaves(read) if id(leaf) in self._steps]
         if not changing or name in _SHAPE_ONLY:

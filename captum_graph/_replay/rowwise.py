@@ -19,10 +19,10 @@ from captum_graph._replay.tape import (
 from captum_graph.masking.primitives import along, weighted_sum
 
 _POINTWISE = frozenset(
-    """__and__ __eq__ __invert__ __or__ __rdiv__ __rsub__ abs add celu clamp clamp_min contiguous
-    detach div double elu eq exp float ge gelu gt hardtanh isfinite isinf le leaky_relu lerp log
-    log1p lt masked_fill maximum minimum nan_to_num mish mul ne neg pow reciprocal relu rsqrt selu
-    sigmoid silu sin softplus sqrt square sub tanh to type where""".split()
+    """__and__ __eq__ __invert__ __or__ __rdiv__ __rsub__ abs add addcmul celu clamp clamp_min
+    contiguous detach div double elu eq exp float ge gelu gt hardtanh isfinite isinf le leaky_relu
+    lerp log log1p lt masked_fill maximum minimum nan_to_num mish mul ne neg pow reciprocal relu
+    rsqrt selu sigmoid silu sin softplus sqrt square sub tanh to type where""".split()
 )
 _ALONG_ONE_DIMENSION = frozenset(
     """amax amin cat concat flatten log_softmax mean softmax squeeze stack sum unsqueeze""".split()
@@ -61,7 +61,8 @@ def on_rows(step: Step, count: int, rows: Cut) -> Step | None:
     """The step for only ``count`` of its rows, if it treats each row separately."""
     name, args = step.name, step.args
     if name in ("reshape", "expand") and _aligned(args[0], step, name == "expand"):
-        return _with(step, count, rows(args[0]), (count, *step.shape[1:]))
+        shape = (count, *step.shape[1:])
+        return Step(step.func, (rows(args[0]), shape), {}, shape, step.dtype)
     if step.func is entry_values:
         factors = (rows(each) if _aligned(each, step, True) else each for each in args[2:])
         return _with(step, count, args[0], rows(args[1]), *factors)
@@ -113,9 +114,9 @@ def _maps_each_row(step: Step) -> bool:
     if name == "batch_norm":
         return step.kwargs.get("training") is False
     if name == "layer_norm":
-        return len(step.args[1]) < len(first.shape)
+        return len(step.args) > 1 and len(step.args[1]) < len(first.shape)
     if name in ("matmul", "mm"):
-        return len(step.args[1].shape) <= 2
+        return len(step.args) > 1 and len(step.args[1].shape) <= 2
     if name == "normalize":
         return step.kwargs.get("dim", 1) % len(first.shape) != 0
     if name == "__getitem__":

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from captum_graph._replay.fusion import is_like, is_uniform, split_scale
-from captum_graph._replay.projections import fold_batch_norm
+from captum_graph._replay.projections import fold_batch_norm, merge_linears, unroll_gru
 from captum_graph._replay.rowwise import gather_index
 from captum_graph._replay.tape import Step, dimension, summed_channels, summing_index
 from captum_graph.masking.primitives import weighted_sum
@@ -37,11 +37,15 @@ def simplify(step: Step) -> Step:
     if name in ("mul", "div") and expanded and args[0].shape == step.shape:
         # PyG spreads a mean's count over the channels, which broadcasting does for free.
         return replace(step, args=(args[0], args[1].args[0]))
-    if name in ("view", "reshape", "flatten") and not isinstance(args[-1], torch.dtype):
-        if args[0].shape == step.shape:
-            return args[0]
-        # Other rewrites may change a layout.
-        return step.like(Tensor.reshape, args[0], step.shape)
+    if (source := _reshaped(step)) is not None:
+        source = source.args[0] if getattr(source, "name", None) == "reshape" else source
+        # Other rewrites may change a layout, which a view would not take.
+        return (
+            source if source.shape == step.shape else step.like(Tensor.reshape, source, step.shape)
+        )
+    if name == "scatter_reduce" and "reduce" in step.kwargs:
+        options = dict(step.kwargs)
+        return replace(step, args=(*args, options.pop("reduce")), kwargs=options)
     if name == "__getitem__":
         return _plain_indexing(step) or step
     if name == "__setitem__" and _is_mask(args[1], step.shape) and isinstance(args[2], Real):
@@ -50,8 +54,18 @@ def simplify(step: Step) -> Step:
         ones = torch.ones(len(bins), dtype=step.dtype, device=bins.device)
         total = step.like(weighted_sum, args[3], 0, bins, ones, step.shape[0])
         return simplify(step.like(torch.add, args[0], total))
-    rewrites = (_before_gather, _scale_last, _per_head_products, _sum_of_stack, fold_batch_norm)
-    return next(filter(None, (rewrite(step) for rewrite in rewrites)), step)
+    return next(filter(None, (rewrite(step) for rewrite in _REWRITES)), step)
+
+
+def _reshaped(step: Step) -> Any:
+    """What the step gives in another shape, if that is all that it does."""
+    first = step.args[0]
+    if step.name in ("cat", "concat", "stack"):
+        return first[0] if len(first) == 1 else None
+    if step.name == "repeat":
+        return first if math.prod(first.shape) == math.prod(step.shape) else None
+    reshapes = step.name in ("view", "reshape", "flatten") and first.dtype == step.dtype
+    return first if reshapes else None
 
 
 def _before_gather(step: Step) -> Step | None:
@@ -124,7 +138,17 @@ def _per_head_products(step: Step) -> Step | None:
             if rows.shape != product.shape:
                 return None
             shape = (step.shape[0], vectors.numel())
-            source = rows.args[0] if rows.name == "reshape" else rows
-            flat = simplify(Step(Tensor.reshape, (source, shape), {}, shape, step.dtype))
-            return step.like(F.linear, flat, torch.block_diag(*vectors[0]))
+            flat = simplify(Step(Tensor.reshape, (rows, shape), {}, shape, step.dtype))
+            return simplify(step.like(F.linear, flat, torch.block_diag(*vectors[0])))
     return None
+
+
+_REWRITES = (
+    _before_gather,
+    _scale_last,
+    _per_head_products,
+    _sum_of_stack,
+    fold_batch_norm,
+    merge_linears,
+    unroll_gru,
+)

@@ -75,9 +75,10 @@ def summing_index(name: str, args: tuple, kwargs: dict) -> Tensor | None:
     return row_index(index, source) if covered else None
 
 
-def dimension(step: Step) -> Any:
-    """The ``dim`` of a call that takes it second, if it was given."""
-    return step.kwargs.get("dim", step.args[1] if len(step.args) > 1 else None)
+def dimension(step: Step, position: int = 1) -> Any:
+    """The call's ``dim``, if it was given."""
+    given = step.args[position] if len(step.args) > position else step.kwargs.get("axis")
+    return step.kwargs.get("dim", given)
 
 
 def summed_channels(step: Step) -> Step | None:

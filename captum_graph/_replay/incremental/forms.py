@@ -10,7 +10,7 @@ from torch import Tensor
 from captum_graph._replay.optimise import Sharing
 from captum_graph._replay.product import DTYPES, Pattern, aggregate, entry_values
 from captum_graph._replay.rowwise import bin_index
-from captum_graph._replay.tape import Step, is_position_vector
+from captum_graph._replay.tape import Step, dimension, is_position_vector
 from captum_graph.masking.primitives import weighted_sum
 
 _SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split")
@@ -42,8 +42,8 @@ def _as_slice(step: Step) -> Step | None:
         or split.sources() != [split.args[0]]
     ):
         return None
-    source, how, *rest = split.args
-    dim = split.kwargs.get("dim", (*rest, 0)[0]) % len(step.shape)
+    source, how, *_ = split.args
+    dim = (dimension(split, 2) or 0) % len(step.shape)
     parts = split.func(torch.empty(source.shape[dim], device="meta"), how)
     start = sum(map(len, parts[: step.args[1]]))
     key = slice(start, start + step.shape[dim])
