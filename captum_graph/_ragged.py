@@ -39,6 +39,14 @@ def sort_keys(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(packed >> bits), torch.from_numpy(packed & (1 << bits) - 1)
 
 
+def descending_order(values: Tensor) -> Tensor:
+    """The stable one. The bits of single precision sort as integers, which is far quicker."""
+    if values.dtype != torch.float32:
+        return values.argsort(descending=True, stable=True)
+    bits = (values + 0.0).view(torch.int32).long()  # Adding turns -0 into 0.
+    return sort_keys(torch.where(bits < 0, bits + 2**32, 2**31 - 1 - bits), 2**32)[1]
+
+
 def inverse(order: Tensor) -> Tensor:
     """Where each element stands in a permutation."""
     steps = torch.arange(order.shape[0], device=order.device)

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch_geometric.data import Batch
 from torch_geometric.explain import Explainer
@@ -10,6 +12,7 @@ from torch_geometric.explain.metric import characterization_score
 from torch_geometric.loader import DataLoader
 
 from captum_graph import attr, metrics
+from captum_graph._ragged import descending_order
 from captum_graph.attr import TAGE, Occlusion, Saliency
 from captum_graph.errors import InputError
 from captum_graph_pyg import CaptumGraphAlgorithm
@@ -229,3 +232,9 @@ def test_infidelity_runs_on_our_scores():
     scores = Saliency(masked).attribute(ones, 1, abs=False)
     good, bad = (infidelity(masked, perturb, ones, each, target=1) for each in (scores, -scores))
     assert good < 1e-3 * bad
+
+
+@given(st.lists(st.floats(width=32, allow_nan=False) | st.sampled_from([0.0, -0.0, 1.0])))
+def test_single_precision_ranks_as_a_stable_sort_does(numbers):
+    values = torch.tensor(numbers, dtype=torch.float32).repeat(300)
+    assert torch.equal(descending_order(values), values.argsort(descending=True, stable=True))

@@ -148,12 +148,13 @@ def validated_union(graphs: Sequence[Graph], read: Collection[Field], position: 
         # An edge past the end of its own graph would land in the next one.
         edge_counts = index.new_tensor([graph.edge_counts[t] for graph in graphs])
         node_counts = index.new_tensor([[g.node_counts[end] for g in graphs] for end in ends])
-        item = torch.repeat_interleave(edge_counts) if len(graphs) > 1 else edge_counts.new_zeros(1)
-        local = index - (node_counts.cumsum(1) - node_counts)[:, item]
-        outside = (local < 0) | (local >= node_counts[:, item])
-        if outside.any():
+        item = torch.repeat_interleave(edge_counts)
+        local = index - (node_counts.cumsum(1) - node_counts).gather(1, item.expand(2, -1))
+        room = node_counts.gather(1, item.expand(2, -1)) - local
+        if index.numel() > 0 and (local.min() < 0 or room.min() < 1):
+            outside = (local < 0) | (room < 1)
             row, edge = outside.nonzero()[0].tolist()
-            culprit = int(item[min(edge, len(item) - 1)])
+            culprit = int(item[edge])
             number = position + sum(graph.num_graphs for graph in graphs[:culprit])
             raise InputError(
                 f"edge_index of graph {number} refers to node {int(local[row, edge])}, "

@@ -14,10 +14,14 @@ from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import Job
 from captum_graph._engine.variables import feature_fields
 from captum_graph._learning.layers import Tap, any_link, find_taps, pad, stack_types, tapping
+from captum_graph._ragged import sum_by
 from captum_graph._replay.product import Pattern, multiply
 from captum_graph.graph import Graph, join
 
 WALK_STEPS = 3
+
+_WIDE = 16
+"""Narrower rows are summed many times faster column by column."""
 
 _MOST_FEATURES = 512
 """Wider input features are left out of a view, since whitening them would cost too much."""
@@ -93,10 +97,12 @@ class View:
         return Pattern(edges, self._halves.flatten(), len(self._halves), 2 * nodes, 1)
 
     def per_unit(self, values: Tensor) -> Tensor:
-        """Average ``[edges, ...]`` over the directions of each unit."""
+        """Average a number or a row per edge over the directions of each unit."""
         sizes = self.chunk.examples.unit_sizes
-        total = values.new_zeros(len(sizes), *values.shape[1:]).index_add_(0, self.units, values)
-        return total / sizes.view(-1, *[1] * (values.dim() - 1))
+        if values.dim() == 1 or values.shape[1] < _WIDE:
+            return (sum_by(self.units, values.t(), len(sizes)) / sizes).t()
+        total = values.new_zeros(len(sizes), values.shape[1]).index_add_(0, self.units, values)
+        return total / sizes[:, None]
 
 
 class Viewer:

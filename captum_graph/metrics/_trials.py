@@ -15,7 +15,7 @@ from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import open_job
 from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.tasks import Goal, Targets, Task, TaskName, check_share
-from captum_graph._ragged import inverse, share_of, sort_keys, starts_of, sum_by
+from captum_graph._ragged import descending_order, inverse, share_of, sort_keys, starts_of, sum_by
 from captum_graph.errors import InputError
 
 
@@ -45,7 +45,7 @@ class Ranking:
             raise InputError("scores hold NaN")
         self.candidates, self.owner = candidates, owner
         self.counts = sum_by(owner, candidates.long(), size)
-        order = scores.argsort(descending=True, stable=True)
+        order = descending_order(scores)
         group = 2 * owner + ~candidates
         order = order.index_select(0, sort_keys(group.index_select(0, order), 2 * size)[1])
         self.rank = inverse(order) - starts_of(owner.bincount(minlength=size)).index_select(
