@@ -111,6 +111,8 @@ def _maps_each_row(step: Step) -> bool:
         return True
     if not _aligned(first, step, False) or len(first.shape) < 2:
         return False
+    if name == "repeat":
+        return len(first.shape) == len(step.shape)
     if name == "batch_norm":
         return step.kwargs.get("training") is False
     if name == "layer_norm":
