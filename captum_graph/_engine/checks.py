@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -38,22 +37,6 @@ def warn_once(
     if message not in profile.passed:
         profile.passed.add(message)
         warnings.warn(message, category, stacklevel=2)
-
-
-@contextmanager
-def or_plain_passes(profile: Profile) -> Iterator[None]:
-    """A call of the model's that a rewrite trips over ends the replays, and not the job."""
-    try:
-        yield
-    except torch.cuda.OutOfMemoryError:
-        raise
-    except Exception as error:
-        profile.replayable = False
-        warn_once(
-            profile,
-            "the model runs at every step, because its pass could not be replayed "
-            f"({type(error).__name__}: {error}). The scores are the same",
-        )
 
 
 def chance(count: int, seed: int, device: torch.device) -> Tensor:

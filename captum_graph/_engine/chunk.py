@@ -13,15 +13,14 @@ from torch import Tensor
 from captum_graph._engine import checks
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import Job
+from captum_graph._engine.replays import Model, checked_replay
 from captum_graph._engine.results import read_rows
 from captum_graph._engine.tasks import Goal, Targets, Task
 from captum_graph._engine.variables import Variables, Wrt
 from captum_graph._ragged import sum_by
-from captum_graph._replay import Tape, optimise, record
+from captum_graph._replay import Tape
 from captum_graph.errors import CaptumGraphWarning, InputError, UnsupportedModelError
 from captum_graph.masking.primitives import is_finite
-
-Model = Callable[[Tensor], Tensor]
 
 _CALLS_WORTH_RECORDING = 5
 
@@ -125,7 +124,9 @@ class Chunk:
         if calls < _CALLS_WORTH_RECORDING or job.profile.replayable is False:
             return plain
         if (copies, sanitise) not in self._tapes:
-            self._tapes[copies, sanitise] = self._record(plain, copies)
+            point = self.variables.tile(self.inputs.expand(copies, -1))
+            expected = self.outputs.repeat(copies, 1)
+            self._tapes[copies, sanitise] = checked_replay(job, plain, point, expected)
         return self._tapes[copies, sanitise] or plain
 
     def plain_model(self, copies: int = 1, sanitise: bool = False, repeated: bool = True) -> Model:
@@ -162,28 +163,19 @@ class Chunk:
         It works where masks cannot follow.
         """
         variables, job = self._repeated(copies), self.job
+        exact: Model = partial(_really_deleted, variables)
         if variables.wrt != ("edges",) or job.subject.masking == "message":
-            model = self.model(calls, copies, sanitise="edges" in variables.wrt)
-            return torch.no_grad()(partial(_for_each, model))
+            exact = self.plain_model(copies, sanitise="edges" in variables.wrt, repeated=False)
         tape = None
         if calls >= _CALLS_WORTH_RECORDING and self.masks_follow():
             tape = self.model(calls, copies)
-
-        def deleted(point: Tensor) -> Tensor:
-            examples = variables.examples
-            try:
-                return job.runner.outputs(examples.without(examples.on_edges(point == 0, False)))
-            except torch.cuda.OutOfMemoryError:
-                raise
-            except (IndexError, RuntimeError, ValueError) as error:
-                raise checks.deletion_error(error) from error
 
         @torch.no_grad()
         def outputs(points: Tensor) -> Tensor:
             # Replaying a mask that was shown to equal deletion is several times faster.
             if isinstance(tape, Tape) and is_finite(masked := _for_each(tape, points)):
                 return masked
-            return _for_each(deleted, points)
+            return _for_each(exact, points)
 
         return outputs
 
@@ -193,18 +185,6 @@ class Chunk:
                 self.job, self.examples.repeat(copies), self.variables.wrt
             )
         return self._copies[copies]
-
-    def _record(self, model: Model, copies: int) -> Tape | None:
-        profile, point = self.job.profile, self.variables.tile(self.inputs.expand(copies, -1))
-        tape = record_near(model, point)
-        if tape is None:
-            return None
-        expected = self.outputs.repeat(copies, 1)
-        with checks.or_plain_passes(profile):
-            tape = optimise(tape)
-            with torch.no_grad():  # Each is checked, since its size decides which rewrites apply.
-                profile.replayable = self.job.runner.agree(tape(point), expected)
-        return tape if profile.replayable else None
 
     def switches(
         self, baseline: Tensor, count: int, present: Callable[[slice], Tensor], rounds: int = 1
@@ -320,10 +300,14 @@ class Chunk:
             )
 
 
-def record_near(model: Model, point: Tensor) -> Tape | None:
-    """Recorded at another point, so that the model's own outputs can put the tape to the test."""
-    other = point * checks.chance(len(point), 0, point.device).to(point.dtype)
-    return record(model, other) if len(point) > 0 else None
+def _really_deleted(variables: Variables, point: Tensor) -> Tensor:
+    examples = variables.examples
+    try:
+        return variables.job.runner.outputs(examples.without(examples.on_edges(point == 0, False)))
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except (IndexError, RuntimeError, ValueError) as error:
+        raise checks.deletion_error(error) from error
 
 
 def _for_each(model: Model, points: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from captum_graph._engine.checks import chance, or_plain_passes
-from captum_graph._engine.chunk import Chunk, record_near
+from captum_graph._engine.checks import chance
+from captum_graph._engine.chunk import Chunk
+from captum_graph._engine.replays import or_plain_passes, record_near
 from captum_graph._engine.tasks import Goal
 from captum_graph._ragged import rank_within
 from captum_graph._replay.incremental import Incremental, NotLocalError

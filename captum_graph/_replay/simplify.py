@@ -64,7 +64,9 @@ def _reshaped(step: Step) -> Any:
         return first[0] if len(first) == 1 else None
     if step.name == "repeat":
         return first if math.prod(first.shape) == math.prod(step.shape) else None
-    reshapes = step.name in ("view", "reshape", "flatten", "unflatten") and first.dtype == step.dtype
+    reshapes = (
+        step.name in ("view", "reshape", "flatten", "unflatten") and first.dtype == step.dtype
+    )
     return first if reshapes else None
 
 

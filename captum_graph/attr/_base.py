@@ -207,7 +207,7 @@ class PathAttribution(GraphAttribution):
     def _attribute_from(
         self,
         baselines: Any,
-        share_out: Callable[[Chunk, Goal, Tensor], Tensor],
+        share_out: Callable[[Chunk, list[Goal], Tensor], Tensor],
         request: Request,
         target: Any,
         wrt: WrtArgument,
@@ -217,7 +217,7 @@ class PathAttribution(GraphAttribution):
 
         def explain(chunk: Chunk) -> Tensor:
             baseline, goals = chunk.read(baselines, "baselines"), chunk.goals()
-            scores = torch.stack([share_out(chunk, goal, baseline) for goal in goals])
+            scores = share_out(chunk, goals, baseline)
             if return_delta:
                 with torch.no_grad():
                     start = chunk.model(sanitise=True)(baseline)

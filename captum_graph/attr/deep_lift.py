@@ -55,7 +55,11 @@ class DeepLift(PathAttribution):
         )
 
 
-def _share_out(chunk: Chunk, goal: Goal, baseline: Tensor) -> Tensor:
+def _share_out(chunk: Chunk, goals: list[Goal], baseline: Tensor) -> Tensor:
+    return torch.stack([_shares_of(chunk, goal, baseline) for goal in goals])
+
+
+def _shares_of(chunk: Chunk, goal: Goal, baseline: Tensor) -> Tensor:
     model = chunk.weighted_model()
     tape = record(lambda point: goal(model(point)), chunk.inputs, frozen=True)
     if tape is not None:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_graph._engine.chunk import Chunk, Model
+from captum_graph._engine.chunk import Chunk
 from captum_graph._engine.noise import Noise
+from captum_graph._engine.replays import Model
 from captum_graph._engine.runner import Masking
 from captum_graph._engine.tasks import Goal, TaskName, check_positive
 from captum_graph._training import adam

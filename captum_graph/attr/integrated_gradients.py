@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from captum.attr._utils.approximation_methods import SUPPORTED_METHODS, approximation_parameters
 from captum.log import log_usage
 from torch import Tensor
@@ -58,14 +57,16 @@ class IntegratedGradients(PathAttribution):
         check_choice("method", method, SUPPORTED_METHODS)
         step_sizes, positions = (rule(n_steps) for rule in approximation_parameters(method))
 
-        def integrate(chunk: Chunk, goal: Goal, baseline: Tensor) -> Tensor:
+        def integrate(chunk: Chunk, goals: list[Goal], baseline: Tensor) -> Tensor:
             direction = chunk.inputs - baseline
             alphas, weights = direction.new_tensor(positions), direction.new_tensor(step_sizes)
-            total = torch.zeros_like(direction)
+            totals = direction.new_zeros(len(goals), len(direction))
             for steps, model in chunk.in_batches(n_steps):
                 points = (baseline + alphas[steps, None] * direction).requires_grad_()
-                total += weights[steps] @ chunk.gradient(goal(model(points)), points)
-            return total * direction
+                outputs = model(points)
+                for goal, total in zip(goals, totals):
+                    total += weights[steps] @ chunk.gradient(goal(outputs), points, len(goals) > 1)
+            return totals * direction
 
         request = Request(
             inputs, index, links, additional_forward_args, internal_batch_size, show_progress

@@ -1,0 +1,49 @@
+"""Records a model's pass, and shows that the replay equals it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from captum_graph._engine.checks import chance, warn_once
+from captum_graph._engine.job import Job
+from captum_graph._engine.survey import Profile
+from captum_graph._replay import Tape, optimise, record
+
+Model = Callable[[Tensor], Tensor]
+
+
+def checked_replay(job: Job, model: Model, point: Tensor, expected: Tensor) -> Tape | None:
+    """A quicker ``model``, if it too gives what is ``expected`` at ``point``."""
+    if (tape := record_near(model, point)) is None:
+        return None
+    with or_plain_passes(job.profile):
+        tape = optimise(tape)
+        with torch.no_grad():  # Each is checked, since its size decides which rewrites apply.
+            job.profile.replayable = job.runner.agree(tape(point), expected)
+    return tape if job.profile.replayable else None
+
+
+def record_near(model: Model, point: Tensor) -> Tape | None:
+    """Recorded at another point, so that the model's own outputs can put the tape to the test."""
+    other = point * chance(len(point), 0, point.device).to(point.dtype)
+    return record(model, other) if len(point) > 0 else None
+
+
+@contextmanager
+def or_plain_passes(profile: Profile) -> Iterator[None]:
+    """A call of the model's that a rewrite trips over ends the replays, and not the job."""
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception as error:
+        profile.replayable = False
+        warn_once(
+            profile,
+            "the model runs at every step, because its pass could not be replayed "
+            f"({type(error).__name__}: {error}). The scores are the same",
+        )
