@@ -8,11 +8,12 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch_geometric.nn import Set2Set
+from torch_geometric.nn import EdgeConv, Set2Set
 
 import test_heterogeneous as typed
 from captum_graph import MaskedModel, metrics
-from captum_graph.attr import TAGE, IntegratedGradients, Saliency
+from captum_graph._engine import local
+from captum_graph.attr import TAGE, IntegratedGradients, Occlusion, Saliency
 from test_fast_paths import REWRITTEN, fused
 from zoo import METHODS, ON_ENCODERS, GraphNet, NodeNet, explainer, make_dataset, make_graph
 
@@ -133,3 +134,25 @@ def test_saved_explainers(tmp_path, assert_same_elsewhere):
         return TAGE.load(tmp_path / "tage", model).attribute(dataset, condition=[1.0, 0, 0])
 
     assert_same_elsewhere(work, model, dataset)
+
+
+@pytest.mark.parametrize("wrt", ["edges", "nodes", "node_features"])
+def test_local_changes(wrt, assert_same_elsewhere, monkeypatch):
+    monkeypatch.setattr(local, "_LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(local, "_MOST_SHARE", torch.inf)
+
+    def work(model, graph):
+        return Occlusion(model).attribute(graph, index=[0, 5], wrt=wrt).to_dense()
+
+    assert_same_elsewhere(work, NodeNet("GAT"), make_graph(40, 90))
+
+
+def test_message_networks(assert_same_elsewhere):
+    def layer(inputs, outputs):
+        network = nn.Sequential(nn.Linear(2 * inputs, 32), nn.Tanh(), nn.Linear(32, outputs))
+        return EdgeConv(network, aggr="mean")
+
+    def work(model, graph):
+        return IntegratedGradients(model).attribute(graph, n_steps=6, internal_batch_size=1)
+
+    assert_same_elsewhere(work, GraphNet(layer), make_graph(300, 1500))
