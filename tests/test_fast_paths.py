@@ -33,7 +33,7 @@ from captum_graph.masking import EdgeMasks
 from captum_graph.metrics import fidelity
 from captum_graph.testing import graphs
 from helpers import FEATURES as D
-from helpers import dense
+from helpers import assert_gradients_match_differences, dense
 from test_real_models import READOUTS, MoleculeNet, molecules
 from zoo import LAYERS, METHODS, GraphNet, NodeNet, explainer, make_dataset, make_graph
 
@@ -480,3 +480,13 @@ def test_torchs_attention_is_replayed():
     assert_close(replayed, IntegratedGradients(model).attribute(dataset, n_steps=6))
     with pytest.raises(UnsupportedModelError, match="no rule for multi_head_attention"):
         DeepLift(model).attribute(dataset)
+
+
+def test_a_softmax_over_many_edges():
+    conv, graph = gnn.GATConv(D, 2, heads=2), make_graph(2000, 20_000)
+    masked = MaskedModel(lambda x, edge_index: conv(x, edge_index).sin().sum(0), graph)
+    kept = torch.rand(graph.num_edges) < 0.5
+    assert_close(
+        masked(kept[None].double())[0], conv(graph.x, graph.edge_index[:, kept]).sin().sum(0)
+    )
+    assert_gradients_match_differences(masked)

@@ -365,3 +365,21 @@ def test_a_broken_graph_is_named_before_any_long_work(fields, message):
 def test_a_graph_on_another_device_is_named():
     with pytest.raises(InputError, match="graph is on device cpu, but the model is on meta"):
         Saliency(GraphNet().to("meta")).attribute(make_graph())
+
+
+def test_checks_are_kept_for_further_arguments_that_cannot_change():
+    net, graph, calls = GraphNet(), make_graph(), []
+
+    def model(x, edge_index, scale):
+        calls.append(scale)
+        return net(x, edge_index) * scale
+
+    def passes(scale):
+        calls.clear()
+        scores = method.attribute(graph.x, 0, False, (graph.edge_index, scale))
+        assert_close(scores, scale * Saliency(net).attribute(graph, 0, False, wrt="node_features"))
+        return len(calls)
+
+    method, tensor = Saliency(model), torch.tensor(2.0)
+    first = passes(2)
+    assert first > 1 and [passes(scale) for scale in (2, 3, tensor, tensor)] == [1, *[first] * 3]

@@ -177,8 +177,25 @@ def test_passes_cost_what_the_neighbourhood_costs():
     method.attribute(graph, index=100)
     sizes.clear()
     method.attribute(graph, index=50)
+    assert max(sizes) <= 12
+    graph.x[0] += 1
+    method.attribute(graph, index=50)
     assert sizes.count(398) == 1  # To check the crop against.
-    assert sorted(sizes)[-2] <= 12
+
+
+@pytest.mark.parametrize("change", ["weights", "features", "edges"])
+def test_a_change_that_torch_cannot_see_is_still_explained(change):
+    """The last call's output on the whole graph is kept, and ``.data`` hides a write."""
+    net, graph = NodeNet(), make_graph(30, 45)
+    method = Saliency(net)
+    before = method.attribute(graph, index=3)
+    if change == "edges":
+        graph.edge_index.data.copy_((graph.edge_index + 1) % 30)
+    else:
+        (net.layers[0].lin.weight if change == "weights" else graph.x).data.mul_(-2)
+    after = method.attribute(graph, index=3)
+    assert_close(after, Saliency(net).attribute(graph, index=3))
+    assert not torch.allclose(after, before)
 
 
 def test_nodes_of_a_batch():
@@ -300,3 +317,14 @@ def test_a_hub_or_a_result_too_large_for_memory(monkeypatch):
     monkeypatch.setattr(memory, "free_memory", lambda device: 2**30)
     with pytest.raises(TooLargeError, match="fewer"):
         method.attribute(star, index=torch.arange(10_000))
+
+
+def test_a_graph_made_in_inference_mode():
+    net, graph = NodeNet(), make_graph(30, 45)
+    with torch.inference_mode():
+        frozen = graph.clone()
+    method = Saliency(net)
+    for node in (3, 4):
+        assert_close(
+            method.attribute(frozen, index=node), Saliency(net).attribute(graph, index=node)
+        )

@@ -16,6 +16,7 @@ from captum_graph.errors import BindingError
 from captum_graph.graph import Schema
 
 _LINKS = "edge_label_index"
+_IMMUTABLE = (bool, int, float, str, type(None), type(...))
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -35,10 +36,21 @@ def parameters_of(model: Any) -> list[Parameter]:
 
 @dataclass
 class Binding:
-    """Where each argument comes from. A getter receives the built graph; ``None`` is the links."""
+    """Where each argument comes from. A getter receives the built graph; ``None`` is the links.
+
+    Attributes:
+        extra: The user's further arguments, with ``...`` for those that the graph has taken over.
+    """
 
     positional: list[Getter | None]
     keywords: dict[str, Getter | None]
+    extra: Sequence[Any] = ()
+
+    @property
+    def key(self) -> tuple | None:
+        """Equal if the model is called alike; ``None`` if an argument could change unseen."""
+        plain = all(type(value) in _IMMUTABLE for value in self.extra)
+        return tuple((type(value), value) for value in self.extra) if plain else None
 
     def arguments(self, native: Any, links: Tensor | None) -> tuple[list[Any], dict[str, Any]]:
         def value(getter: Getter | None) -> Any:
@@ -61,7 +73,7 @@ def bind(
     everything = parameters_of(model)
     named = [p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if not named:
-        return Binding([lambda native: native, *map(constant, extra), *[None] * links], {})
+        return Binding([lambda native: native, *map(constant, extra), *[None] * links], {}, extra)
     required = [p.name for p in named if p.default is p.empty]
     names = required + [p.name for p in named if p.name not in required]
     getters: dict[str, Getter | None] = {}
@@ -97,4 +109,4 @@ def bind(
         if parameter.kind not in _POSITIONAL or parameter.name not in getters:
             break
         leading.append(getters.pop(parameter.name))
-    return Binding(leading + surplus, getters)
+    return Binding(leading + surplus, getters, extra)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,16 +29,14 @@ NOT_CROPPED = (
 def crops(job: Job, graph: Graph, types: tuple[int, ...], focus: Tensor) -> Iterator[Examples]:
     """The targets in order. When a crop fails its check, it and the rest get more context."""
     index = Neighbourhoods(graph, types, job.reach(graph, types), job.subject.undirected)
-    profile, done, expected = job.profile, 0, None
+    profile, done, whole = job.profile, 0, _Whole(job, on_whole_graph(graph, focus, types))
     while done < focus.shape[1]:
         context = profile.context[types]
         if context is Context.WHOLE and not job.subject.every_edge:
             checks.warn_once(profile, NOT_CROPPED)
-        if context is not Context.WHOLE and expected is None:
-            expected = _whole_outputs(job, on_whole_graph(graph, focus, types))
         for part in _parts(job, index, focus, done, context):
             try:
-                right = context is Context.WHOLE or _reproduces(job, part, expected, done)
+                right = context is Context.WHOLE or whole.is_reproduced(part, done)
             except torch.cuda.OutOfMemoryError:
                 job.sizing.shrink(part)
                 break
@@ -66,20 +65,54 @@ def _parts(
         yield from job.passes(index.crop(focus[:, chosen], context))
 
 
-@torch.no_grad()
-def _whole_outputs(job: Job, whole: Examples) -> Tensor:
-    if job.runner.level == "node":
-        return job.runner.rows(job.whole_output(whole.graph), whole)
-    return job.runner.outputs(whole)
+@dataclass
+class _Whole:
+    """The targets on the whole graph."""
 
+    job: Job
+    targets: Examples
 
-@torch.no_grad()
-def _reproduces(job: Job, part: Examples, expected: Any, start: int) -> bool:
-    try:
-        actual = job.runner.outputs(part)
-    except torch.cuda.OutOfMemoryError:
-        raise
-    except Exception:
-        return False
-    part.remember(actual)
-    return job.runner.agree(actual, expected[start : start + part.size], expected)
+    @torch.no_grad()
+    def is_reproduced(self, part: Examples, start: int) -> bool:
+        try:
+            actual = self.job.runner.outputs(part)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except Exception:
+            return False
+        part.remember(actual)
+
+        def agrees(expected: Tensor) -> bool:
+            return self.job.runner.agree(actual, expected[start : start + part.size], expected)
+
+        return agrees(self._recalled) or agrees(self._current)
+
+    @cached_property
+    def _recalled(self) -> Tensor:
+        """From the last call on the same tensors.
+
+        It may be out of date, so it can confirm a crop, but neither refute nor replace one.
+        """
+        state, output = self.job.subject.last_output
+        if state is None or state != self._state:
+            return self._current
+        return self.job.runner.rows(output, self.targets)
+
+    @cached_property
+    def _current(self) -> Tensor:
+        job = self.job
+        if job.runner.level != "node":
+            return job.runner.outputs(self.targets)
+        output = job.whole_output(self.targets.graph)
+        job.subject.last_output = self._state, output
+        return job.runner.rows(output, self.targets)
+
+    @cached_property
+    def _state(self) -> list[Any] | None:
+        graph = self.targets.graph
+        if any(values.is_inference() for values in graph.fields.values()):  # They count no writes.
+            return None
+        # Backends may copy the edges on each read, so a checksum stands for them.
+        edges = graph.edge_counts, int(torch.mul(*graph.ends).sum())
+        fields = [(each.data_ptr(), each._version, each.shape) for each in graph.fields.values()]
+        return [self.job.profile, edges, fields]

@@ -192,7 +192,8 @@ def captum_call(model: Callable[..., Any], x: Tensor, extra: Sequence[Any]) -> t
     assert backend is not None
     native, getters = backend.from_arguments(x.detach(), arguments)
     rest = [getters.get(name, constant(value)) for name, value in arguments.items()]
-    return native, Binding([getters["x"], *rest], {})
+    left = [... if name in getters else value for name, value in arguments.items()]
+    return native, Binding([getters["x"], *rest], {}, [..., *left])
 
 
 def as_ids(value: Any, name: str, device: torch.device) -> Tensor:

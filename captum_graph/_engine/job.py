@@ -129,9 +129,9 @@ class Job:
         dtypes = tuple((value.dtype, value.shape[1:]) for value in sample.fields.values())
         empty = tuple(count == 0 for count in sample.node_counts + sample.edge_counts)
         autocast = torch._C._is_any_autocast_enabled()
-        key = (sample.schema, runner.level, sample.device, dtypes, empty, autocast)
-        # Extra arguments may change what the model does, so nothing is remembered with them.
-        profiles = {} if self.request.extra else self.subject.profiles
+        call = runner.binding.key
+        key = (sample.schema, runner.level, sample.device, dtypes, empty, autocast, call)
+        profiles = {} if call is None else self.subject.profiles
         if key in profiles:
             for module in profiles[key].modules:
                 runner.guard.adopt(module)

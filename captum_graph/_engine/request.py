@@ -25,6 +25,8 @@ class Subject:
     every_edge: bool = False
     """Explain every stored edge, whether or not it is in reach."""
     profiles: dict[Hashable, Profile] = field(default_factory=dict)
+    last_output: tuple[Any, Any] = (None, None)
+    """What the model last ran on as a whole, and its output."""
     _bindings: dict[Hashable, Binding] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -20,7 +20,7 @@ from captum_graph.graph import Field, Schema
 from captum_graph.masking.primitives import METADATA
 
 
-@dataclass
+@dataclass(eq=False)
 class Profile:
     """What is known about one model on graphs of one schema. The checks add to it."""
 

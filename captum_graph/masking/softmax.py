@@ -5,6 +5,7 @@ It gives what the rules make of a softmax that is written out, in fewer passes o
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,11 +24,17 @@ class _Scatter:
     size: int
 
     def sum(self, rows: Tensor) -> Tensor:
-        spread = self.index[:, None].expand_as(rows)
-        return rows.new_zeros(self.size, rows.shape[1]).scatter_add_(0, spread, rows)
+        return self._into(rows.new_zeros(self.size, rows.shape[1]), rows, Tensor.scatter_add_)
 
     def extreme(self, start: Tensor, rows: Tensor, how: str) -> Tensor:
-        return start.scatter_reduce_(0, self.index[:, None].expand_as(rows), rows, how)
+        return self._into(start, rows, Tensor.scatter_reduce_, how)
+
+    def _into(self, out: Tensor, rows: Tensor, scatter: Callable[..., Tensor], *how: str) -> Tensor:
+        if rows.shape[0] < 2**15 or rows.shape[1] >= 16:
+            return scatter(out, 0, self.index[:, None].expand_as(rows), rows, *how)
+        # On a few long columns, one at a time stays in the cache.
+        index = self.index.expand(rows.shape[1], -1)
+        return scatter(out.T.contiguous(), 1, index, rows.T, *how).T.contiguous()
 
 
 @wrap_torch_function(lambda *args: args)  # One step on a replay tape.
