@@ -12,6 +12,7 @@ from captum_graph import attr
 METHODS = {
     "Saliency": lambda model: attr.Saliency(model).attribute,
     "GNNExplainer": lambda model: attr.GNNExplainer(model, task="multiclass", steps=20).attribute,
+    "Occlusion": lambda model: attr.Occlusion(model).attribute,
 }
 
 

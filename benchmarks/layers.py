@@ -9,7 +9,17 @@ from torch import nn
 from benchmarks import data, matrix, models, twins
 from benchmarks.record import best_time, markdown
 
-KINDS = (*models.KINDS, "GATv2", "Transformer", "SAGE max", "GEN")
+KINDS = (
+    *models.KINDS,
+    "GATv2",
+    "Transformer",
+    "SAGE max",
+    "GEN",
+    "Edge",
+    "GatedGraph",
+    "FiLM",
+    "LE",
+)
 SINGLE_PASS = ("Saliency", "PGExplainer")
 CELLS = [
     *((job, 1) for job in SINGLE_PASS),

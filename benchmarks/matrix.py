@@ -1,6 +1,6 @@
-"""Every method, fit and metric, on both backends and five kinds of input, with peak memory.
+"""Every method, fit and metric, on both backends and six kinds of input, with peak memory.
 
-One small graph is timed from its second call. All else includes making the explainer, its
+One small graph or node is timed from its second call. All else includes making the explainer, its
 self-checks, and the batching.
 """
 
@@ -17,7 +17,14 @@ from benchmarks.record import best_time, markdown, peak_growth
 from captum_graph import attr, metrics
 
 TASK = {"task": "multiclass"}
-SCENES = ("1 molecule", "512 molecules", "128 Cora nodes", "8 DD graphs", "118 DD graphs")
+SCENES = (
+    "1 molecule",
+    "512 molecules",
+    "128 Cora nodes",
+    "8 DD graphs",
+    "118 DD graphs",
+    "1 Cora node",
+)
 METHODS = attr.__all__
 LEARNED = [name for name in METHODS if hasattr(getattr(attr, name), "fit")]
 METRICS = (
@@ -29,7 +36,12 @@ METRICS = (
     "ground_truth",
 )
 PLAIN = "The model alone"
-JOBS = (PLAIN, *METHODS, *(f"{name}.fit" for name in LEARNED), *METRICS)
+VARIANTS = {
+    "GNNExplainer, message masks": ({"masking": "message"}, {}),
+    "GNNExplainer, node masks": ({}, {"wrt": "nodes"}),
+}
+"""Keywords for the constructor, and for the call."""
+JOBS = (PLAIN, *METHODS, *VARIANTS, *(f"{name}.fit" for name in LEARNED), *METRICS)
 SHORT = [*(name for name in METHODS if getattr(attr, name).single_pass), "fidelity"]
 COALITIONS, FIT_STEPS = 200, 200
 
@@ -56,7 +68,7 @@ def scene(name, backend):
     torch.manual_seed(0)
     if "Cora" in name:
         model, _, graph = models.node_classifier("Cora", "GCN")
-        return Scene(model, graph, torch.randperm(graph.num_nodes)[:128])
+        return Scene(model, graph, torch.randperm(graph.num_nodes)[: int(name.split()[0])])
     if "DD" in name:  # Weights do not affect time.
         graphs = data.tu("DD")[:: 10 if "118" in name else 150]
         return Scene(models.GraphModel("GCN", graphs[0].num_features).eval(), graphs)
@@ -95,9 +107,10 @@ def ours(job, on, warm):
         where |= {"head": on.model.head, **TASK} if "TAGE" in job else {}
         return partial(fitted(job, on, 4).attribute, on.inputs, **where)
     where |= {"n_samples": COALITIONS} if job == "ShapleyValues" else {}
-    make = partial(getattr(attr, job), on.model, **TASK)
+    settings, call = VARIANTS.get(job, ({}, {}))
+    make = partial(getattr(attr, job.partition(",")[0]), on.model, **TASK, **settings)
     make = cache(make) if warm else make
-    return lambda: make().attribute(on.inputs, **where)
+    return lambda: make().attribute(on.inputs, **where, **call)
 
 
 def peer(job, on):
@@ -140,7 +153,7 @@ def measure(job, name):
         share = 1
         if job == "SubgraphX" and isinstance(on.inputs, list):  # Timed on every eighth graph.
             on, share = Scene(on.model, on.inputs[::8]), 1 / 8
-        run = ours(job, on, warm=name == "1 molecule")
+        run = ours(job, on, warm=name.startswith("1 "))
         (_, seconds), growth = peak_growth(best_time, run)
         row[backend] = seconds / share
         row["MiB"] = max(row.get("MiB", 0), growth)
@@ -157,6 +170,8 @@ def peer_time(run):
 def jobs_on(name):
     if name == "118 DD graphs":  # Eight are enough for the longer jobs.
         return SHORT
+    if name == "1 Cora node":
+        return ["TAGE", "GNNExplainer", "IntegratedGradients", "Occlusion", "Saliency", "fidelity"]
     if name == "1 molecule":
         return [job for job in JOBS if not job.endswith(".fit")]
     return [

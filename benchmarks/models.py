@@ -22,6 +22,10 @@ def convolution(kind, inputs, outputs):
         )
     if kind == "SAGE max":
         return gnn.SAGEConv(inputs, outputs, aggr="max")
+    if kind == "Edge":
+        return gnn.EdgeConv(convolution("GIN", 2 * inputs, outputs).nn, aggr="add")
+    if kind == "GatedGraph":
+        return gnn.GatedGraphConv(outputs, 1)
     layer = getattr(gnn, f"{kind}Conv")
     if kind in ("GAT", "GATv2", "Transformer"):
         heads = 4 if outputs % 4 == 0 else 1
