@@ -56,6 +56,7 @@ MESSAGES = {
     "sender": lambda i, j, bond: j,
     "bond": lambda i, j, bond: j + bond,
     "both": lambda i, j, bond: i + j,
+    "less": lambda i, j, bond: (j - i) * bond[:, 1:2],
     "difference": lambda i, j, bond: linear(torch.cat([i, j - i], dim=1)),
     "joined": lambda i, j, bond: linear(torch.cat([i, bond, j], dim=-1), bias=False),
     "gated": lambda i, j, bond: j * (linear(i) + linear(j, bias=False)).sigmoid(),

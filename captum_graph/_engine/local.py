@@ -55,8 +55,8 @@ def local_drops(chunk: Chunk, baseline: Tensor) -> Tensor | None:
     sample = order[:_SAMPLE]
     cost, largest = replay.measure(_turns(chunk, sample), sample)
     scale, most_share = len(order) / len(sample), _MOST_SHARE * (1 + chunk.job.sizing.crops)
-    if (even := scale * cost / (most_share * replay.cost)) > passes:
-        profile.local_from = even
+    if scale * cost > most_share * passes * replay.cost:
+        profile.local_from = passes
         return None
     keys = int(counts.max()) * replay.longest
     rounds = max(scale * largest / _ROUND_ELEMENTS, keys / max(_ROUND_KEYS, replay.cost / 2))

@@ -59,7 +59,11 @@ class Fusion:
             if len(table.shape) == 3 and isinstance(weights, Step) and not weights.is_short:
                 each = per_head(weights, pattern.heads)
             products.append(step.like(aggregate, pattern, table, each, *own))
-        return products[0] if len(products) == 1 else step.like(torch.add, *products)
+        return (
+            products[0]
+            if len(products) == 1
+            else step.like(getattr(torch, messages.name), *products)
+        )
 
     def _pair(self, step: Step) -> Step | None:
         """Attention's ``linear(x, a)[index] + linear(x, b)[column]``, with one projection."""
@@ -182,8 +186,8 @@ def is_like(value: Any, step: Step) -> bool:
 
 
 def _tables(messages: Any, device: torch.device) -> list[tuple[Any, Tensor]]:
-    """Tables and their rows that add up to the messages: a neighbour's, and perhaps a bond's."""
-    is_sum = isinstance(messages, Step) and messages.name == "add" and not messages.kwargs
+    """Tables and their rows, whose sum or difference is the messages."""
+    is_sum = isinstance(messages, Step) and messages.name in ("add", "sub") and not messages.kwargs
     if is_sum and all(is_like(term, messages) for term in messages.args):
         found = [lookup for lookup in map(as_lookup, messages.args) if lookup is not None]
         if len(found) == 2:

@@ -11,7 +11,7 @@ from torch import Tensor
 from captum_graph._replay import dense
 from captum_graph._replay.fusion import is_uniform
 from captum_graph._replay.product import aggregate
-from captum_graph._replay.tape import Step
+from captum_graph._replay.tape import Step, split_part
 from captum_graph.masking.primitives import weighted_sum
 
 SPARSE_COST = 4
@@ -117,6 +117,14 @@ def merge_linears(step: Step) -> Step | None:
     bias = outer[2] if inner[2] is None else F.linear(inner[2], *outer[1:])
     merged = (inner[0], outer[1] @ inner[1], *([] if bias is None else [bias]))
     return step.like(F.linear, *merged) if merged[1].dtype == step.dtype else None
+
+
+def split_linear(step: Step) -> Step | None:
+    """Some columns of a linear layer's result, as a layer of their own."""
+    part = None if step.is_short else split_part(step)
+    if part is None or part[1] != 1 or (layer := linear_parts(part[0])) is None:
+        return None
+    return step.like(F.linear, layer[0], *(each[part[2]] for each in layer[1:] if each is not None))
 
 
 def unroll_gru(step: Step) -> Step | None:

@@ -13,7 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from captum_graph._replay.fusion import is_like, is_uniform, split_scale
-from captum_graph._replay.projections import fold_batch_norm, merge_linears, unroll_gru
+from captum_graph._replay.projections import (
+    fold_batch_norm,
+    merge_linears,
+    split_linear,
+    unroll_gru,
+)
 from captum_graph._replay.rowwise import gather_index
 from captum_graph._replay.tape import Step, dimension, summed_channels, summing_index
 from captum_graph.masking.primitives import weighted_sum
@@ -152,5 +157,6 @@ _REWRITES = (
     _sum_of_stack,
     fold_batch_norm,
     merge_linears,
+    split_linear,
     unroll_gru,
 )

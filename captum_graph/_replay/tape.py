@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +13,7 @@ from torch import Tensor
 
 _NESTED = (tuple, list, dict)
 _FEW_ROWS = 256
+_SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split")
 
 
 @dataclass(eq=False)
@@ -79,6 +81,19 @@ def dimension(step: Step, position: int = 1) -> Any:
     """The call's ``dim``, if it was given."""
     given = step.args[position] if len(step.args) > position else step.kwargs.get("axis")
     return step.kwargs.get("dim", given)
+
+
+def split_part(step: Step) -> tuple[Step, int, slice] | None:
+    """What was split, along which dimension, and where the step lies in it."""
+    split = step.args[0] if step.func is operator.getitem else None
+    if split is None or split.name not in _SPLITS or len(split.args) < 2:
+        return None
+    (source, how, *_), dim = split.args, (dimension(split, 2) or 0) % len(step.shape)
+    if split.sources() != [source]:
+        return None
+    parts = split.func(torch.empty(source.shape[dim], device="meta"), how)
+    start = sum(map(len, parts[: step.args[1]]))
+    return source, dim, slice(start, start + step.shape[dim])
 
 
 def summed_channels(step: Step) -> Step | None:

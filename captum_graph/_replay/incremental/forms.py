@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import operator
-
 import torch
 from torch import Tensor
 
 from captum_graph._replay.optimise import Sharing
 from captum_graph._replay.product import DTYPES, Pattern, aggregate, entry_values
 from captum_graph._replay.rowwise import bin_index
-from captum_graph._replay.tape import Step, dimension, is_position_vector
+from captum_graph._replay.tape import Step, is_position_vector, split_part
 from captum_graph.masking.primitives import weighted_sum
-
-_SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split")
 
 
 class Forms(Sharing):
@@ -33,20 +29,9 @@ class Forms(Sharing):
 
 
 def _as_slice(step: Step) -> Step | None:
-    """One part of a split."""
-    split = step.args[0] if step.func is operator.getitem else None
-    if (
-        split is None
-        or split.name not in _SPLITS
-        or len(split.args) < 2
-        or split.sources() != [split.args[0]]
-    ):
+    if (part := split_part(step)) is None:
         return None
-    source, how, *_ = split.args
-    dim = (dimension(split, 2) or 0) % len(step.shape)
-    parts = split.func(torch.empty(source.shape[dim], device="meta"), how)
-    start = sum(map(len, parts[: step.args[1]]))
-    key = slice(start, start + step.shape[dim])
+    source, dim, key = part
     return step.like(Tensor.__getitem__, source, (*[slice(None)] * dim, key) if dim else key)
 
 
