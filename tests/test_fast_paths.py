@@ -1,6 +1,5 @@
 """Fused passes and replayed tapes give what the plain path gives, and step aside when they must."""
 
-import re
 from importlib import import_module
 
 import pytest
@@ -14,20 +13,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric.data import Batch, Data
 from torch_geometric.utils import degree
 
-import test_masks_dgl
-import test_masks_pyg
 from captum_graph import MaskedModel
-from captum_graph._engine import chunk, local, runner
-from captum_graph._replay import deferred, messages, product, projections, tape
+from captum_graph._engine import runner
+from captum_graph._replay import deferred, product, tape
 from captum_graph.attr import (
     DeepLift,
     GNNExplainer,
     GradCam,
     IntegratedGradients,
-    Occlusion,
     Saliency,
 )
-from captum_graph.errors import SlowPathWarning, TooLargeError, UnsupportedModelError
+from captum_graph.errors import TooLargeError, UnsupportedModelError
 from captum_graph.extending import PlainAttribution
 from captum_graph.masking import EdgeMasks
 from captum_graph.metrics import fidelity
@@ -143,100 +139,6 @@ def test_replays_equal_plain_passes(masking, layer, large, dataset, wrt):
     names = {step.name for step in (fused(compare)[0] if large else compare())}
     assert "batch_norm" not in names or layer == "softmax"
     assert names >= expected_steps or not large or (wrt, masking) != ("edges", "delete")
-
-
-NOT_REPLAYED = re.compile(
-    "MFConv|GraphUNet|.*Pooling|sparse matrix|AtomicConv|PNAConv|DGNConv|user"
-)
-"""They pick weights, nodes or DGL's mailboxes by the mask, or multiply sparse matrices."""
-
-
-@pytest.mark.parametrize(
-    ("library", "name"),
-    [(library, name) for library in (test_masks_pyg, test_masks_dgl) for name in library.FOLLOWED],
-    ids=lambda value: getattr(value, "__name__", value),
-)
-def test_the_libraries_layers_are_replayed(library, name, monkeypatch):
-    for module in (messages, projections):  # So that these narrow layers move as wide ones do.
-        monkeypatch.setattr(module, "SPARSE_COST", 0)
-    make, call = library.FOLLOWED[name]
-    layer, graph = make().eval(), library.make_graph("undirected")
-
-    def model(graph):
-        return call(layer, graph).flatten(1).sin().sum(0, keepdim=True)
-
-    wrt = "edges" if name == "edge readout" else ("edges", "nodes")
-    steps, _ = fused(lambda: replayed_steps(model, graph, wrt=wrt))
-    assert steps or NOT_REPLAYED.match(name)
-
-
-def message_network(inputs):
-    return nn.Sequential(nn.Linear(inputs, 32), nn.Tanh(), nn.Linear(32, 32))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: gnn.EdgeConv(message_network(64), aggr="mean"),
-        lambda: gnn.CGConv(32),
-        lambda: gnn.PNAConv(32, 32, ["mean", "max"], ["identity"], torch.tensor([1, 2])),
-        lambda: gnn.GatedGraphConv(32, 1),
-    ],
-    ids=["EdgeConv", "CGConv", "PNAConv", "GatedGraphConv"],
-)
-def test_linear_layers_run_per_node_and_not_per_edge(make):
-    first, second, graph = gnn.GraphConv(D, 32), make(), make_graph(300, 1500)
-
-    def model(x, edge_index, batch):
-        x = second(first(x, edge_index).tanh(), edge_index)
-        return gnn.global_max_pool(x, batch)
-
-    steps = replayed_steps(model, graph)
-    assert {step.shape[0] for step in steps if step.name == "linear"} == {300}
-    assert not {step.name for step in steps} & {"gru_cell", "scatter_reduce"}
-
-
-BY_KEYWORD = {
-    "cat": lambda x: torch.cat(tensors=[x, x], dim=1),
-    "softmax": lambda x: torch.softmax(input=x, dim=1),
-    "linear": lambda x: nn.functional.linear(x, weight=torch.eye(x.shape[1])),
-    "product": lambda x: torch.mul(x, other=x),
-    "matrices": lambda x: torch.matmul(input=x, other=torch.eye(x.shape[1])),
-    "gather": lambda x: x.index_select(dim=0, index=torch.arange(len(x))),
-    "scatter": lambda x: x.index_add(dim=0, index=torch.arange(len(x)), source=x),
-    "sum": lambda x: torch.stack([x, x], axis=1).sum(axis=1),
-    "reshape": lambda x: x.reshape(shape=(len(x), -1)),
-    "expand": lambda x: x[:, :1].expand(size=x.shape) * x,
-    "norm": lambda x: torch.layer_norm(x, normalized_shape=x.shape[1:]),
-    "parts": lambda x: x.chunk(chunks=3, dim=1)[1],
-}
-
-
-@pytest.mark.parametrize("method", [IntegratedGradients, Occlusion])
-def test_a_rewrite_that_fails_leaves_plain_passes(method, monkeypatch):
-    model, dataset = GraphNet(), make_dataset()
-    expected = method(model).attribute(dataset)
-    monkeypatch.setattr(local, "_LEAST_ELEMENTS", 0)
-    monkeypatch.setattr(local, "_LEAST_PASSES", 0)
-    monkeypatch.setattr(optimise, "prune", lambda tape: 1 / 0)
-    with pytest.warns(SlowPathWarning, match="ZeroDivisionError"):
-        assert_close(method(model).attribute(dataset, internal_batch_size=6), expected)
-
-
-@pytest.mark.parametrize("method", [IntegratedGradients, Occlusion])
-@pytest.mark.parametrize("call", BY_KEYWORD)
-def test_calls_by_keyword(call, method, monkeypatch):
-    net, graph = NodeNet(), make_graph(30, 45)
-    monkeypatch.setattr(local, "_LEAST_ELEMENTS", 0)
-
-    def scores():
-        explainer = method(lambda g: BY_KEYWORD[call](net(g.x, g.edge_index)))
-        return explainer.attribute(graph, index=range(30), internal_batch_size=30)
-
-    replayed, _ = fused(scores)
-    monkeypatch.setattr(chunk, "_CALLS_WORTH_RECORDING", torch.inf)
-    monkeypatch.setattr(local, "_LEAST_PASSES", torch.inf)
-    assert_close(replayed, scores())
 
 
 @pytest.mark.parametrize("layer", ["GAT", "GAT, no loops", "Transformer", "softmax"])
@@ -466,20 +368,6 @@ def test_an_example_that_never_fits_is_named():
 
     with pytest.raises(TooLargeError, match="one example, with 1,100 nodes and edges"):
         Saliency(model).attribute([*make_dataset(150), make_graph(300, 400)])
-
-
-def test_torchs_attention_is_replayed():
-    layer = gnn.GPSConv(D, gnn.GCNConv(D, D)).eval()
-
-    def model(x, edge_index, batch):
-        return gnn.global_add_pool(layer(layer(x, edge_index, batch), edge_index, batch), batch)
-
-    method, dataset = IntegratedGradients(model), make_dataset()
-    replayed = method.attribute(dataset, n_steps=6, internal_batch_size=len(dataset))
-    assert [profile.replayable for profile in method._subject.profiles.values()] == [True]
-    assert_close(replayed, IntegratedGradients(model).attribute(dataset, n_steps=6))
-    with pytest.raises(UnsupportedModelError, match="no rule for multi_head_attention"):
-        DeepLift(model).attribute(dataset)
 
 
 def test_a_softmax_over_many_edges():

@@ -59,11 +59,9 @@ class Fusion:
             if len(table.shape) == 3 and isinstance(weights, Step) and not weights.is_short:
                 each = per_head(weights, pattern.heads)
             products.append(step.like(aggregate, pattern, table, each, *own))
-        return (
-            products[0]
-            if len(products) == 1
-            else step.like(getattr(torch, messages.name), *products)
-        )
+        if len(products) == 1:
+            return products[0]
+        return step.like(getattr(torch, messages.name), *products)
 
     def _pair(self, step: Step) -> Step | None:
         """Attention's ``linear(x, a)[index] + linear(x, b)[column]``, with one projection."""
@@ -77,14 +75,10 @@ class Fusion:
         if rows is not others or not all(is_like(each, step) for each in step.args):
             return None
         count, heads = tables[0].shape
-        layer = [torch.cat([first, second])]
-        if any(biases := [_bias(table) is not None for table in tables]):
-            layer.append(
-                torch.cat(
-                    [_bias(t) if b else first.new_zeros(heads) for t, b in zip(tables, biases)]
-                )
-            )
-        both = Step(F.linear, (rows, *layer), {}, (count, 2 * heads), step.dtype)
+        biases = [(*table.args, None)[2] for table in tables]
+        bias = torch.cat([first.new_zeros(heads) if each is None else each for each in biases])
+        layer = (rows, torch.cat([first, second]), bias if bias.any() else None)
+        both = Step(F.linear, layer, {}, (count, 2 * heads), step.dtype)
         halves = Step(
             Tensor.reshape, (both, (2 * count, heads)), {}, (2 * count, heads), step.dtype
         )
@@ -114,10 +108,6 @@ class Fusion:
 
 def _unsqueezed(table: Any) -> Any:
     return table.args[0] if isinstance(table, Step) and table.name == "unsqueeze" else table
-
-
-def _bias(linear: Step) -> Any:
-    return (*linear.args, None)[2]
 
 
 def _is_plain_linear(table: Any, rows: Step) -> bool:

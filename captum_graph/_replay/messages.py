@@ -38,22 +38,23 @@ def project_before_gather(step: Step) -> Step:
     return reduce(add, [*constants, *([] if bias is None else [bias])], total)
 
 
-def _terms(rows: Any, weight: Tensor) -> list[Term]:
-    """``linear(rows.flatten(1), weight)`` as a sum."""
-    if not isinstance(rows, Step):
+def _terms(rows: Any, weight: Tensor, depth: int = 6) -> list[Term]:
+    """``linear(rows.flatten(1), weight)`` as a sum. Skip connections could make endless terms."""
+    if not isinstance(rows, Step) or depth == 0:
         return [(rows, None, weight)]
     name, args = rows.name, rows.args
     if (index := gather_index(rows)) is not None:
         return [(args[0], index, weight)]
-    if name == "reshape" and args[0].shape[:1] == rows.shape[:1]:
-        return _terms(args[0], weight)
     plain_sum = name in ("add", "sub") and len(args) == 2 and not rows.kwargs
-    if plain_sum and all(is_like(each, rows) for each in args):
-        return _terms(args[0], weight) + _terms(args[1], weight if name == "add" else -weight)
-    if name in ("cat", "concat") and _joins_columns(rows):
-        blocks = weight.split([part.shape[-1] for part in args[0]], dim=1)
-        return [term for each in zip(args[0], blocks) for term in _terms(*each)]
-    return [(rows, None, weight)]
+    if name == "reshape" and args[0].shape[:1] == rows.shape[:1]:
+        parts = [(args[0], weight)]
+    elif plain_sum and all(is_like(each, rows) for each in args):
+        parts = [(args[0], weight), (args[1], weight if name == "add" else -weight)]
+    elif name in ("cat", "concat") and _joins_columns(rows):
+        parts = list(zip(args[0], weight.split([part.shape[-1] for part in args[0]], dim=1)))
+    else:
+        return [(rows, None, weight)]
+    return [term for part in parts for term in _terms(*part, depth - 1)]
 
 
 def _joins_columns(join: Step) -> bool:

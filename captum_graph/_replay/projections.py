@@ -1,4 +1,4 @@
-"""Moves a tape's linear layers to the side of an aggregation where they cost least."""
+"""Moves, joins and splits a tape's linear layers, so that they cost least."""
 
 from __future__ import annotations
 

@@ -97,7 +97,8 @@ class _Reduction(Rule):
         index = bin_index(self.step)
         assert index is not None
         self.index, self.whole = known.of(index, self.step.shape[0]), len(index)
-        self.sources, self.starts = [], list[Any]()
+        self.sources = []
+        self.starts: list[Any] = []
         on_bins(self.step, 0, index, self.sources.append, self.starts.append)
 
     def reach(self, now: Round) -> Rows:
@@ -187,9 +188,9 @@ class _Product(Rule):
         sizes = [torch.linalg.vector_norm(each, dim=-1) for each in (total, before)]
         sound = (sizes[0] >= _CANCELLED * sizes[1]).view(len(rows), -1).all(1)
         lost = (~sound).nonzero().squeeze(1)
-        return (
-            total.index_copy_(0, lost, self._anew(now, rows.select(lost))) if len(lost) else total
-        )
+        if len(lost) > 0:
+            total.index_copy_(0, lost, self._anew(now, rows.select(lost)))
+        return total
 
     def _anew(self, now: Round, rows: Rows) -> Tensor:
         entries = now.spread.entries(rows, self.index)
