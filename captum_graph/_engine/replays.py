@@ -12,6 +12,7 @@ from captum_graph._engine.checks import chance, warn_once
 from captum_graph._engine.job import Job
 from captum_graph._engine.survey import Profile
 from captum_graph._replay import Tape, optimise, record
+from captum_graph.errors import CaptumGraphError
 
 Model = Callable[[Tensor], Tensor]
 
@@ -38,7 +39,7 @@ def or_plain_passes(profile: Profile) -> Iterator[None]:
     """A call of the model's that a rewrite trips over ends the replays, and not the job."""
     try:
         yield
-    except torch.cuda.OutOfMemoryError:
+    except (torch.cuda.OutOfMemoryError, CaptumGraphError):
         raise
     except Exception as error:
         profile.replayable = False
