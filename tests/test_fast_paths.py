@@ -358,6 +358,21 @@ def test_smaller_chunks_after_running_out_of_memory(level, method):
     assert_close(*(fidelity(m, inputs, scores, task="multiclass", **where) for m in (tight, net)))
 
 
+def test_a_crop_is_not_blamed_when_the_whole_graph_runs_out_of_memory():
+    net, limit = NodeNet(), [torch.inf]
+
+    def model(x, edge_index):
+        if len(x) >= limit[0]:
+            raise torch.cuda.OutOfMemoryError("the whole graph")
+        return net(x, edge_index)
+
+    method = Saliency(model)
+    method.attribute(make_graph(300, 400), index=0)
+    limit[0] = 300
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="the whole graph"):
+        method.attribute(make_graph(300, 400, seed=1), index=0)
+
+
 def test_an_example_that_never_fits_is_named():
     net = GraphNet()
 

@@ -81,6 +81,9 @@ BY_KEYWORD = {
     "matrices": lambda x: torch.matmul(input=x, other=torch.eye(x.shape[1])),
     "gather": lambda x: x.index_select(dim=0, index=torch.arange(len(x))),
     "scatter": lambda x: x.index_add(dim=0, index=torch.arange(len(x)), source=x),
+    "maximum": lambda x: torch.zeros_like(x).scatter_reduce(
+        0, index=torch.arange(len(x))[:, None].expand_as(x), src=x, reduce="amax"
+    ),
     "sum": lambda x: torch.stack([x, x], axis=1).sum(axis=1),
     "reshape": lambda x: x.reshape(shape=(len(x), -1)),
     "expand": lambda x: x[:, :1].expand(size=x.shape) * x,

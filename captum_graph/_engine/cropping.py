@@ -29,18 +29,18 @@ NOT_CROPPED = (
 def crops(job: Job, graph: Graph, types: tuple[int, ...], focus: Tensor) -> Iterator[Examples]:
     """The targets in order. When a crop fails its check, it and the rest get more context."""
     index = Neighbourhoods(graph, types, job.reach(graph, types), job.subject.undirected)
-    profile, done, whole = job.profile, 0, _Whole(job, on_whole_graph(graph, focus, types))
+    profile, done, whole = job.profile, 0, _Whole(job, graph, types, focus)
     while done < focus.shape[1]:
         context = profile.context[types]
         if context is Context.WHOLE and not job.subject.every_edge:
             checks.warn_once(profile, NOT_CROPPED)
         for part in _parts(job, index, focus, done, context):
             try:
-                right = context is Context.WHOLE or whole.is_reproduced(part, done)
+                ran = context is not Context.WHOLE and _runs(job, part)
             except torch.cuda.OutOfMemoryError:
                 job.sizing.shrink(part)
                 break
-            if not right:
+            if context is not Context.WHOLE and not (ran and whole.agrees(part, done)):
                 profile.context[types] = Context(context + 1)
                 if context + 1 == Context.WHOLE:  # So the measured reach was too short.
                     index.reach = profile.reach[types] = replace(index.reach, hops=None)
@@ -65,27 +65,40 @@ def _parts(
         yield from job.passes(index.crop(focus[:, chosen], context))
 
 
+@torch.no_grad()
+def _runs(job: Job, part: Examples) -> bool:
+    """Whether the model takes the crop, which then remembers its outputs."""
+    try:
+        part.remember(job.runner.outputs(part))
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception:
+        return False
+    return True
+
+
 @dataclass
 class _Whole:
     """The targets on the whole graph."""
 
     job: Job
-    targets: Examples
+    graph: Graph
+    types: tuple[int, ...]
+    focus: Tensor
 
     @torch.no_grad()
-    def is_reproduced(self, part: Examples, start: int) -> bool:
-        try:
-            actual = self.job.runner.outputs(part)
-        except torch.cuda.OutOfMemoryError:
-            raise
-        except Exception:
-            return False
-        part.remember(actual)
+    def agrees(self, part: Examples, start: int) -> bool:
+        actual = part.known_outputs
+        assert actual is not None
 
-        def agrees(expected: Tensor) -> bool:
+        def equals(expected: Tensor) -> bool:
             return self.job.runner.agree(actual, expected[start : start + part.size], expected)
 
-        return agrees(self._recalled) or agrees(self._current)
+        return equals(self._recalled) or equals(self._current)
+
+    @cached_property
+    def _targets(self) -> Examples:
+        return on_whole_graph(self.graph, self.focus, self.types)
 
     @cached_property
     def _recalled(self) -> Tensor:
@@ -96,20 +109,20 @@ class _Whole:
         state, output = self.job.subject.last_output
         if state is None or state != self._state:
             return self._current
-        return self.job.runner.rows(output, self.targets)
+        return self.job.runner.rows(output, self._targets)
 
     @cached_property
     def _current(self) -> Tensor:
         job = self.job
         if job.runner.level != "node":
-            return job.runner.outputs(self.targets)
-        output = job.whole_output(self.targets.graph)
+            return job.runner.outputs(self._targets)
+        output = job.whole_output(self.graph)
         job.subject.last_output = self._state, output
-        return job.runner.rows(output, self.targets)
+        return job.runner.rows(output, self._targets)
 
     @cached_property
     def _state(self) -> list[Any] | None:
-        graph = self.targets.graph
+        graph = self.graph
         if any(values.is_inference() for values in graph.fields.values()):  # They count no writes.
             return None
         # Backends may copy the edges on each read, so a checksum stands for them.

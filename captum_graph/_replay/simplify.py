@@ -48,7 +48,7 @@ def simplify(step: Step) -> Step:
         return (
             source if source.shape == step.shape else step.like(Tensor.reshape, source, step.shape)
         )
-    if name == "scatter_reduce" and "reduce" in step.kwargs:
+    if name == "scatter_reduce" and len(args) == 4:
         options = dict(step.kwargs)
         return replace(step, args=(*args, options.pop("reduce")), kwargs=options)
     if name == "__getitem__":
