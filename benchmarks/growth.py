@@ -6,7 +6,7 @@ import torch
 from torch_geometric.data import Data
 
 from benchmarks import data, models
-from benchmarks.record import markdown, peak_growth, timed
+from benchmarks.record import best_of, markdown, peak_growth
 from captum_graph import attr
 
 METHODS = {
@@ -37,14 +37,10 @@ def edges(explain, times):
 SIZES = {"2,000 graphs": graphs, "2,700 targets": targets, "20,000 edges in one graph": edges}
 
 
-def best_of_three(run):
-    return min(timed(run)[1] for _ in range(3))
-
-
 def measure(job):
     row = {}
     for times in (1, 10):
-        row[f"seconds {times}"], row[f"MiB {times}"] = peak_growth(best_of_three, job(times))
+        row[f"seconds {times}"], row[f"MiB {times}"] = peak_growth(best_of, 3, job(times))
     return row
 
 

@@ -48,6 +48,10 @@ def timed(function, *args, **kwargs):
     return result, time.perf_counter() - start
 
 
+def best_of(repeats, function, *args, **kwargs):
+    return min(timed(function, *args, **kwargs)[1] for _ in range(repeats))
+
+
 def best_time(function, budget=1.0):
     """The result, and the least time of as many runs as fit in ``budget`` seconds."""
     result, seconds = timed(function)

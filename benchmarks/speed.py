@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from benchmarks import data, encoders, models, peers, twins
-from benchmarks.record import markdown, timed
+from benchmarks.record import best_of, markdown, timed
 from captum_graph import attr
 
 PEER_SAMPLE = 16
 
 
 def per_example(count, function, *args, repeats=2, **kwargs):
-    return min(timed(function, *args, **kwargs)[1] for _ in range(repeats)) / count
+    return best_of(repeats, function, *args, **kwargs) / count
 
 
 def gnn_explainer(model, task, inputs, **where):

@@ -46,10 +46,6 @@ class Sizing:
         """Likewise for copies of the examples, which are not worth leaving the cache for."""
         return self._rows(_CPU_CHUNK_ELEMENTS)
 
-    def repays_recording(self, total: int) -> bool:
-        """Whether passes over ``total`` rows in all are quicker as replays of a small one."""
-        return total * self.profile.width * (1 + self.crops) >= _RECORDED_FROM
-
     def budget_of_recording(self, total: int) -> int:
         """Likewise for a pass that is recorded, and replayed until ``total`` rows are done.
 
@@ -59,6 +55,10 @@ class Sizing:
             return self.budget_of_copies
         best = math.isqrt(total * _REPLAY_ELEMENTS // self.profile.width)
         return min(best, self.budget_of_copies)
+
+    def repays_recording(self, total: int) -> bool:
+        """Whether passes over ``total`` rows in all are quicker as replays of a small one."""
+        return total * self.profile.width * (1 + self.crops) >= _RECORDED_FROM
 
     def _rows(self, elements: int) -> int:
         rows = elements // self.profile.width

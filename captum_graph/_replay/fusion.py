@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from captum_graph._replay.product import DTYPES, Patterns, aggregate, dots
-from captum_graph._replay.tape import Step, is_position_vector, summed_channels
+from captum_graph._replay.rowwise import gather_index
+from captum_graph._replay.tape import Step, summed_channels
 from captum_graph.masking.primitives import weighted_sum
 
 
@@ -188,11 +189,8 @@ def _tables(messages: Any, device: torch.device) -> list[tuple[Any, Tensor]]:
 def as_lookup(messages: Any) -> tuple[Any, Tensor] | None:
     if isinstance(messages, Tensor):
         return _distinct_rows(messages)
-    if messages.name == "index_select" and len(messages.args) == 3:
-        table, dim, column = messages.args
-        if dim % len(table.shape) == 0 and is_position_vector(column):
-            return table, column
-    return None
+    column = gather_index(messages)
+    return None if column is None else (messages.args[0], column)
 
 
 def _distinct_rows(values: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -155,7 +155,7 @@ def fold_batch_norm(step: Step) -> Step | None:
         return None
     rows, weight, bias = parts
     gain, shift = step.kwargs["weight"], step.kwargs["bias"]
-    known = [each for each in (weight, bias, mean, variance, gain, shift) if each is not None]
+    known = [each for each in (mean, variance, gain, shift) if each is not None]
     if not all(isinstance(each, Tensor) and each.dtype == step.dtype for each in known):
         return None
     scale = (variance + step.kwargs["eps"]).rsqrt() * (1 if gain is None else gain)

@@ -35,7 +35,7 @@ def simplify(step: Step) -> Step:
     if name in ("add", "mul") and len(args) == 2 and not step.kwargs:
         neutral = 0 if name == "add" else 1
         for kept, other in (args, args[::-1]):
-            same = isinstance(kept, Step) and (kept.shape, kept.dtype) == (step.shape, step.dtype)
+            same = isinstance(kept, Step) and is_like(kept, step)
             if same and isinstance(other, Tensor) and bool((other == neutral).all()):
                 return kept
     expanded = len(args) == 2 and isinstance(args[1], Step) and args[1].name == "expand"
