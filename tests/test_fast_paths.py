@@ -319,6 +319,8 @@ class HostReads(TorchDispatchMode):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_the_steps_of_an_iterative_method_never_read_from_the_device(layer):
     def reads(steps):
+        torch.manual_seed(0)
+        model = GraphNet(layer)
         with HostReads() as mode:
             GNNExplainer(model, task="multiclass", steps=steps).attribute(make_dataset())
             IntegratedGradients(model).attribute(
@@ -326,7 +328,6 @@ def test_the_steps_of_an_iterative_method_never_read_from_the_device(layer):
             )
         return mode.count
 
-    model = GraphNet(layer)
     assert reads(12) == reads(6)
 
 

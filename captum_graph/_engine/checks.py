@@ -34,8 +34,8 @@ _INSTEAD = (
 def warn_once(
     profile: Profile, message: str, category: type[CaptumGraphWarning] = SlowPathWarning
 ) -> None:
-    if message not in profile.passed:
-        profile.passed.add(message)
+    if message not in profile.warned:
+        profile.warned.add(message)
         warnings.warn(message, category, stacklevel=2)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from captum_graph._engine import checks, memory
 from captum_graph._engine.examples import Examples, consecutive
 from captum_graph._engine.neighbourhoods import Context, Neighbourhoods
 from captum_graph._engine.reach import on_whole_graph
+from captum_graph._engine.visits import Visit, visit
 from captum_graph.graph import Graph
 
 if TYPE_CHECKING:
@@ -28,8 +29,10 @@ NOT_CROPPED = (
 
 def crops(job: Job, graph: Graph, types: tuple[int, ...], focus: Tensor) -> Iterator[Examples]:
     """The targets in order. When a crop fails its check, it and the rest get more context."""
-    index = Neighbourhoods(graph, types, job.reach(graph, types), job.subject.undirected)
-    profile, done, whole = job.profile, 0, _Whole(job, graph, types, focus)
+    reach = job.reach(graph, types)
+    whole = _Whole(job, graph, types, focus, visit(job, graph, reach))
+    index = Neighbourhoods(graph, types, reach, whole.visit.adjacency)
+    profile, done = job.profile, 0
     while done < focus.shape[1]:
         context = profile.context[types]
         if context is Context.WHOLE and not job.subject.every_edge:
@@ -85,6 +88,7 @@ class _Whole:
     graph: Graph
     types: tuple[int, ...]
     focus: Tensor
+    visit: Visit
 
     @torch.no_grad()
     def agrees(self, part: Examples, start: int) -> bool:
@@ -106,10 +110,8 @@ class _Whole:
 
         It may be out of date, so it can confirm a crop, but neither refute nor replace one.
         """
-        state, output = self.job.subject.last_output
-        if state is None or state != self._state:
-            return self._current
-        return self.job.runner.rows(output, self._targets)
+        output = self.visit.output_on(self.graph)
+        return self._current if output is None else self.job.runner.rows(output, self._targets)
 
     @cached_property
     def _current(self) -> Tensor:
@@ -117,15 +119,5 @@ class _Whole:
         if job.runner.level != "node":
             return job.runner.outputs(self._targets)
         output = job.whole_output(self.graph)
-        job.subject.last_output = self._state, output
+        self.visit.keep(self.graph, output)
         return job.runner.rows(output, self._targets)
-
-    @cached_property
-    def _state(self) -> list[Any] | None:
-        graph = self.graph
-        if any(values.is_inference() for values in graph.fields.values()):  # They count no writes.
-            return None
-        # Backends may copy the edges on each read, so a checksum stands for them.
-        edges = graph.edge_counts, int(torch.mul(*graph.ends).sum())
-        fields = [(each.data_ptr(), each._version, each.shape) for each in graph.fields.values()]
-        return [self.job.profile, edges, fields]

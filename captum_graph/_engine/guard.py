@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from captum_graph.masking.indexing import visible_indexing
@@ -19,6 +19,7 @@ from captum_graph.masking.indexing import visible_indexing
 # Modules and the global generator are shared, so two threads take turns.
 _TURN = threading.RLock()
 _ON_CUDNN = (nn.RNNBase, nn.Conv1d, nn.Conv2d)
+_PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
 def reachable_modules(value: Any, depth: int = 4) -> list[nn.Module]:
@@ -60,8 +61,9 @@ class Guard:
                 continue
             new = [module for module in root.modules() if id(module) not in self._saved]
             for module in new:
-                state = (module.training, dict(vars(module)), dict(module._buffers.items()))
-                self._saved[id(module)] = state
+                attributes = dict(vars(module))
+                attributes.pop("training", None)
+                self._saved[id(module)] = module.training, attributes, dict(module._buffers.items())
             self.modules += new
             # cuDNN has no backward pass for an RNN in eval mode, and rounds to TF32 unasked.
             if any(isinstance(module, _ON_CUDNN) for module in new):
@@ -69,6 +71,21 @@ class Guard:
             if any(module.training for module in new):
                 root.eval()
             self._override(new)
+
+    def tensors(self) -> list[Tensor]:
+        """The modules' parameters and buffers, except lazy ones that have no values yet."""
+        tables = [table for m in self.modules for table in (m._parameters, m._buffers) if table]
+        absent = (type(None), nn.UninitializedParameter, nn.UninitializedBuffer)
+        return [t for table in tables for t in table.values() if not isinstance(t, absent)]
+
+    def settings(self, modules: list[nn.Module]) -> list[Any]:
+        """The numbers, strings and switches that the user left on the modules."""
+        return [
+            value
+            for module in modules
+            for value in self._saved[id(module)][1].values()
+            if type(value) in _PLAIN
+        ]
 
     def override_with(self, overrides: Callable[[nn.Module], dict[str, Any]]) -> None:
         """Set the attributes that a backend asks for, on adopted modules and those to come."""
@@ -100,8 +117,9 @@ class Guard:
             training, attributes, buffers = self._saved[id(module)]
             state = vars(module)
             state.update(attributes)
-            for name in state.keys() - attributes.keys() if len(state) > len(attributes) else ():
-                del state[name]
+            if len(state) > len(attributes) + ("training" in state):
+                for name in state.keys() - attributes.keys() - {"training"}:
+                    del state[name]
             for name, buffer in buffers.items():
                 module._buffers[name] = buffer
             if module.training != training:  # TorchScript keeps it elsewhere.

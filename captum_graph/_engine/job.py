@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from captum_graph._engine import checks
+from captum_graph._engine.adjacency import Reach
 from captum_graph._engine.cropping import crops
 from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.focus import Focus, read_focus
@@ -22,12 +23,12 @@ from captum_graph._engine.inputs import (
     validated_union,
 )
 from captum_graph._engine.memory import check_pass, keep_freed_blocks
-from captum_graph._engine.neighbourhoods import Context, Reach
+from captum_graph._engine.neighbourhoods import Context
 from captum_graph._engine.reach import measure_reach, on_whole_graph
+from captum_graph._engine.recall import profile_of
 from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.runner import Level, Runner
 from captum_graph._engine.sizing import Sizing
-from captum_graph._engine.survey import Profile, survey
 from captum_graph._engine.ties import find_partners, number_units
 from captum_graph._progress import progress
 from captum_graph.errors import InputError
@@ -107,11 +108,12 @@ class Job:
         validated_union([sample], features, position)
         if request.level != "graph":
             self.focus = read_focus(sample, request.index, request.links)
-        self.profile = self._profile(sample)
+        self.profile, output = profile_of(subject, runner, sample, lambda: self._probe(sample))
         self.sample = sample.narrowed(self.profile.schema)
         """The input itself if it is ``single``, else one of its first items."""
-        if self._whole_output is not None:
-            self._whole_output = (self.sample, self._whole_output[1])
+        whole = runner.level == "node" or (runner.level == "graph" and sample.num_graphs == 1)
+        if whole and output is not None:
+            self._whole_output = (self.sample, output)
         if others := [field for field in self.profile.read if field not in features]:
             validated_union([self.sample], others, position)
 
@@ -124,22 +126,11 @@ class Job:
         runner.reads_only, runner.fusing = self.profile.reads_only, self.profile.fusing
         runner.coarsest = self.profile.coarsest
 
-    def _profile(self, sample: Graph) -> Profile:
-        runner = self.runner
-        dtypes = tuple((value.dtype, value.shape[1:]) for value in sample.fields.values())
-        empty = tuple(count == 0 for count in sample.node_counts + sample.edge_counts)
-        autocast = torch._C._is_any_autocast_enabled()
-        call = runner.binding.key
-        key = (sample.schema, runner.level, sample.device, dtypes, empty, autocast, call)
-        profiles = {} if call is None else self.subject.profiles
-        if key in profiles:
-            for module in profiles[key].modules:
-                runner.guard.adopt(module)
-        else:
-            profiles[key], output = survey(runner, self._probe(sample))
-            if runner.level == "node" or (runner.level == "graph" and sample.num_graphs == 1):
-                self._whole_output = (sample, output)
-        return profiles[key]
+    @property
+    def weights(self) -> list[Tensor]:
+        """The parameters and buffers that the model uses."""
+        used = self.profile.weights
+        return list({id(t): t for t in self.runner.guard.tensors() if id(t) in used}.values())
 
     def _probe(self, graph: Graph) -> Examples:
         if self.runner.level == "graph":

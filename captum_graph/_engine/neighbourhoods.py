@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from captum_graph._engine.adjacency import Adjacency, Reach
 from captum_graph._engine.examples import Examples, whole_graphs
-from captum_graph._engine.ties import find_partners, number_units
+from captum_graph._engine.ties import number_units
 from captum_graph._ragged import Groups, inverse, starts_of
 from captum_graph.graph import Graph
 
@@ -26,67 +26,26 @@ class Context(IntEnum):
     WHOLE = 3
 
 
-@dataclass(frozen=True)
-class Reach:
-    """Which edges an output depends on.
-
-    Attributes:
-        hops: ``None`` if every edge of the graph can matter.
-        receivers: The rows of ``edge_index`` at which a message arrives.
-        dead_relations: The edge types that cannot affect the output.
-    """
-
-    hops: int | None
-    receivers: tuple[int, ...] = (1,)
-    dead_relations: tuple[int, ...] = ()
-
-    def live_edges(self, graph: Graph) -> Tensor | None:
-        """Which edges belong to a relation that can matter; ``None`` if all do."""
-        if not self.dead_relations:
-            return None
-        return ~torch.isin(graph.edge_type, graph.edge_type.new_tensor(self.dead_relations))
-
-
 class Neighbourhoods:
-    """An index of one graph, after which a target costs what its neighbourhood costs.
+    """The neighbourhoods in one graph.
 
     Pairs of an example and a node or edge are kept as sorted keys ``example * total + id``.
     """
 
     def __init__(
-        self, graph: Graph, focus_types: tuple[int, ...], reach: Reach, undirected: bool | None
+        self, graph: Graph, focus_types: tuple[int, ...], reach: Reach, adjacency: Adjacency
     ) -> None:
         self.graph, self.focus_types, self.reach = graph, focus_types, reach
-        self.live = reach.live_edges(graph)
-        self.partner = find_partners(graph, undirected, self.live)
+        self._adjacency, self._partner = adjacency, adjacency.partner
         self._node_total, self._edge_total = graph.num_nodes, max(graph.num_edges, 1)
-        self._touching: dict[int, Groups] = {}
-
-    def _edges_at(self, row: int) -> Groups:
-        if row not in self._touching:
-            edges = None if self.live is None else self.live.nonzero().squeeze(1)
-            ends = self.graph.ends[row] if edges is None else self.graph.ends[row, edges]
-            self._touching[row] = Groups(ends, self._node_total, edges)
-        return self._touching[row]
-
-    @cached_property
-    def _loops(self) -> Groups:
-        source, target = self.graph.ends
-        loops = (source == target).nonzero().squeeze(1)
-        return Groups(source[loops], self._node_total, loops)
 
     def costs(self, focus: Tensor, context: Context) -> Tensor:
         """A bound on the nodes and edges of each crop, from the number of walks."""
         whole = self.graph.num_nodes + self.graph.num_edges
         if context is Context.WHOLE or self.reach.hops is None:
             return focus.new_full((focus.shape[1],), whole)
-        walks = focus.new_zeros(self._node_total)
-        for _ in range(self.reach.hops + (context is Context.RIM)):
-            longer = torch.zeros_like(walks)
-            for row in self.reach.receivers:
-                ends = self.graph.ends
-                longer.index_add_(0, ends[row], walks.index_select(0, ends[1 - row]) + 1)
-            walks = longer.clamp(max=whole)
+        hops = self.reach.hops + (context is Context.RIM)
+        walks = self._adjacency.walks(hops, self.reach.receivers)
         return (3 * walks[focus].sum(0) + 2).clamp(max=whole)
 
     def size(self, focus: Tensor) -> int:
@@ -101,8 +60,8 @@ class Neighbourhoods:
         for _ in range(self.reach.hops or 0):
             reached = []
             for row in self.reach.receivers:
-                owner, edge = self._incident(self._edges_at(row), frontier)
-                edges += [owner * self._edge_total + found for found in (edge, self.partner[edge])]
+                owner, edge = self._incident(self._adjacency.edges_at(row), frontier)
+                edges += [owner * self._edge_total + found for found in (edge, self._partner[edge])]
                 reached.append(owner * self._node_total + self.graph.ends[1 - row, edge])
             found = torch.cat(reached).unique()
             frontier = found[~torch.isin(found, nodes, assume_unique=True)]
@@ -119,11 +78,9 @@ class Neighbourhoods:
             return self._copies(focus)
         graph, size = self.graph, focus.shape[1]
         reached, explained = self._search(focus)
-        around = {
-            Context.NONE: [],
-            Context.STAND_INS: [self._loops],
-            Context.RIM: [self._edges_at(0), self._edges_at(1)],
-        }[context]
+        around = [self._adjacency.loops] if context is Context.STAND_INS else []
+        if context is Context.RIM:
+            around = [self._adjacency.edges_at(row) for row in (0, 1)]
         extra = [self._incident(groups, reached) for groups in around]
         edge_keys = torch.cat([explained, *(o * self._edge_total + e for o, e in extra)]).unique()
         owner, edges = edge_keys // self._edge_total, edge_keys % self._edge_total
@@ -132,7 +89,7 @@ class Neighbourhoods:
         if context is Context.RIM:
             node_keys = torch.cat([reached, end_keys.flatten()]).unique()
         is_explained = torch.isin(edge_keys, explained, assume_unique=True)
-        partner = torch.searchsorted(edge_keys, owner * self._edge_total + self.partner[edges])
+        partner = torch.searchsorted(edge_keys, owner * self._edge_total + self._partner[edges])
         itself = torch.arange(len(edges), device=graph.device)
         place = number_units(torch.where(is_explained, partner, itself), owner, size, is_explained)
         crop = _Crop(
@@ -150,14 +107,6 @@ class Neighbourhoods:
             crop, torch.searchsorted(node_keys, owners * self._node_total + focus)
         )
 
-    @cached_property
-    def _degrees(self) -> list[list[Tensor]]:
-        """For each relation and each of its ends, the degree of every node."""
-        return [
-            [row.bincount(minlength=self._node_total) for row in ends]
-            for ends in self.graph.ends.split(list(self.graph.edge_counts), dim=1)
-        ]
-
     def _with_stand_ins(self, crop: _Crop, size: int) -> _Crop:
         """Join nodes that lack edges to a spare node, by one edge that counts for all of them."""
         graph, count = self.graph, len(crop.nodes)
@@ -168,7 +117,7 @@ class Neighbourhoods:
         for t, end_types in enumerate(graph.schema.end_types):
             for row in (0, 1):
                 present = crop.ends[row, relation == t].bincount(minlength=count)
-                missing = self._degrees[t][row][crop.nodes] - present
+                missing = self._adjacency.degrees[t][row][crop.nodes] - present
                 lacking = missing.nonzero().squeeze(1)
                 spare = count + spare_of_type[end_types[1 - row]] + crop.owner[lacking]
                 edges.append(torch.full_like(lacking, graph.offsets("edge")[t]))
@@ -211,17 +160,18 @@ class Neighbourhoods:
     def _copies(self, focus: Tensor) -> Examples:
         """The whole graph once per target."""
         size = focus.shape[1]
-        whole = whole_graphs(self.graph, torch.zeros_like(self.partner), as_one=True)
+        whole = whole_graphs(self.graph, torch.zeros_like(self._partner), as_one=True)
         copies = whole.repeat(size)
         node_keys = copies.node_owner * self._node_total + copies.node_source
         edge_keys = copies.edge_owner * self._edge_total + copies.edge_source
-        explained = None if self.live is None else self.live[copies.edge_source]
+        live = self._adjacency.live
+        explained = None if live is None else live[copies.edge_source]
         node_source = copies.node_source
         if self.reach.hops is not None:
             reached, in_reach = self._search(focus)
             explained = torch.isin(edge_keys, in_reach)
             node_source = torch.where(torch.isin(node_keys, reached), node_source, -1)
-        partner_keys = copies.edge_owner * self._edge_total + self.partner[copies.edge_source]
+        partner_keys = copies.edge_owner * self._edge_total + self._partner[copies.edge_source]
         partner = edge_keys.argsort()[partner_keys]
         place = number_units(partner, copies.edge_owner, size, explained)
         owners = torch.arange(size, device=focus.device)

@@ -13,9 +13,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from captum_graph._engine.adjacency import Adjacency, Reach
 from captum_graph._engine.checks import deletable
 from captum_graph._engine.examples import Examples, whole_graphs
-from captum_graph._engine.neighbourhoods import Context, Neighbourhoods, Reach
+from captum_graph._engine.neighbourhoods import Context, Neighbourhoods
 from captum_graph._engine.rounding import is_coarse, least_change
 from captum_graph._engine.runner import Runner
 from captum_graph.graph import Graph
@@ -168,7 +169,9 @@ def _measure(runner: Runner, ladder: Ladder, focus_types: tuple[int, ...]) -> tu
     if hops >= ladder.depth:
         return Reach(None, dead_relations=dead), Context.WHOLE
     reach = Reach(hops, receivers, dead)
-    neighbourhoods = Neighbourhoods(graph, focus_types, reach, undirected=False)
+    neighbourhoods = Neighbourhoods(
+        graph, focus_types, reach, Adjacency(graph, reach, undirected=False)
+    )
     contexts = [Context.STAND_INS, Context.RIM]
     if not is_coarse(expected, runner.coarsest):  # Which would hide wrong degrees at the rim.
         contexts.insert(0, Context.NONE)

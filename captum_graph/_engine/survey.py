@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from captum_graph._engine.adjacency import Reach
 from captum_graph._engine.examples import Examples
-from captum_graph._engine.neighbourhoods import Context, Reach
+from captum_graph._engine.neighbourhoods import Context
 from captum_graph._engine.runner import Fusing, RowPerNodeError, Runner, private_copy
 from captum_graph._replay.deferred import FEATURE_WIDTH
 from captum_graph._replay.tape import leaves
@@ -26,11 +27,10 @@ class Profile:
 
     schema: Schema
     """Without the graph-level attributes, if the model does not need them."""
-    modules: list[nn.Module]
     read: list[Field]
     """The fields that the model looks at."""
-    weights: list[Tensor]
-    """The parameters and buffers that it uses."""
+    weights: set[int]
+    """The ``id`` of each parameter and buffer that it uses."""
     dtype: torch.dtype
     coarsest: torch.dtype
     """The least precise type that it computes in."""
@@ -50,9 +50,13 @@ class Profile:
     local_from: float = 0
     """The variables per example from which computing only what each one reaches may pay."""
     passed: set[str] = field(default_factory=set)
-    """The checks that need not run again, and the warnings already given."""
+    """The checks that need not run again."""
+    warned: set[str] = field(default_factory=set)
     codes: dict[Field, Tensor] | None = None
-    taps: dict[Any, Any] = field(default_factory=dict)
+    stamp: Any = None
+    """The state of the model that all this was found in."""
+    witness: tuple[Examples, Tensor] | None = None
+    """A small input, and the model's outputs on it."""
 
 
 class _Watcher(TorchFunctionMode):
@@ -91,8 +95,7 @@ def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
     rows = runner.rows(output, sample)
     if runner.level == "graph":
         _refuse_row_per_node(runner, sample, output)
-    modules = list(runner.guard.modules)
-    owned = {id(t): t for module in modules for t in (*module.parameters(), *module.buffers())}
+    modules, owned = runner.guard.modules, set(map(id, runner.guard.tensors()))
     scripted = any(isinstance(module, torch.jit.ScriptModule) for module in modules)
     read = [f for f, value in graph.fields.items() if id(value) in watcher.used]
     if scripted or not read:  # The model works out of sight.
@@ -106,9 +109,8 @@ def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
     runner.coarsest = [*halves, rows.dtype][0]
     profile = Profile(
         schema=_least_schema(runner, sample, rows),
-        modules=modules,
         read=read,
-        weights=[tensor for key, tensor in owned.items() if scripted or key in watcher.used],
+        weights=owned if scripted else owned & watcher.used,
         dtype=rows.dtype,
         coarsest=runner.coarsest,
         width=width,

@@ -97,7 +97,7 @@ def _node_outputs(job: Job, graph: Graph) -> list[tuple[Tap, int]]:
             if rows is not None and len(rows) > 0:
                 found.append((Tap(module, call, node_type), rows[0].numel()))
 
-    with listening(job.runner, job.profile.modules, heard):
+    with listening(job.runner, job.runner.guard.modules, heard):
         job.runner.call(private_copy(graph), any_link(job, graph))
     return found
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from captum_graph._engine.chunk import Chunk
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import Job
-from captum_graph._engine.variables import feature_fields
-from captum_graph._learning.layers import Tap, any_link, find_taps, pad, stack_types, tapping
+from captum_graph._learning.embeddings import Embeddings, Sources, embeddings_of
+from captum_graph._learning.layers import find_taps, pad, stack_types, tapping
 from captum_graph._ragged import sum_by
 from captum_graph._replay.product import Pattern, multiply
 from captum_graph.graph import Graph, join
@@ -22,9 +22,6 @@ WALK_STEPS = 3
 
 _WIDE = 16
 """Narrower rows are summed many times faster column by column."""
-
-_MOST_FEATURES = 512
-"""Wider input features are left out of a view, since whitening them would cost too much."""
 
 
 @dataclass
@@ -106,18 +103,11 @@ class View:
 
 
 class Viewer:
-    """Makes views for one job.
+    """Makes views for one job."""
 
-    Args:
-        taps: The layers to read.
-        reads_output: Whether the model is an encoder, whose output is an embedding too.
-        reads_features: Whether the nodes' input features join the embeddings, around a target.
-    """
-
-    def __init__(self, job: Job, taps: list[Tap], reads_output: bool, reads_features: bool) -> None:
-        self.job, self.taps = job, taps
-        self.reads_output, self.reads_features = reads_output, reads_features
-        self._whole: tuple[Graph, Tensor, int] | None = None
+    def __init__(self, job: Job, sources: Sources) -> None:
+        self.job, self.sources, self.taps = job, sources, sources.taps
+        self._whole: tuple[Graph, Embeddings] | None = None
 
     @classmethod
     def of(
@@ -128,11 +118,11 @@ class Viewer:
         One that reads several layers reads the input features too.
         """
         if job.viewer is None:
-            taps = job.profile.taps
-            if (layer, most) not in taps:
-                optional = reads_output and job.runner.level == "node"
-                taps[layer, most] = find_taps(job, layer, most, optional) if most or layer else []
-            job.viewer = cls(job, taps[layer, most], reads_output, most > 1 and layer is None)
+            profile, taps = job.subject.taps.get((layer, most), (None, []))
+            if profile is not job.profile and (most or layer):
+                taps = find_taps(job, layer, most, reads_output and job.runner.level == "node")
+                job.subject.taps[layer, most] = job.profile, taps
+            job.viewer = cls(job, Sources(taps, reads_output, most > 1 and layer is None))
         return job.viewer
 
     @torch.no_grad()
@@ -149,11 +139,11 @@ class Viewer:
             with tapping(self.job.runner, self.taps, graph) as tapped:
                 examples.remember(self.job.runner.outputs(examples))
             table = stack_types(graph, [(tap.node_type, tapped[tap]) for tap in self.taps])
-            context = chunk.outputs if self.reads_output else chunk.outputs[:, :0]
+            context = chunk.outputs if self.sources.output else chunk.outputs[:, :0]
             degrees = graph.in_degrees
         else:
             # Embeddings at a crop's rim are wrong, so they come from the whole graph.
-            table, width = self.whole_table(whole)
+            table, width, _ = self.embeddings(whole)
             rows = examples.node_source.clamp(min=0)
             context = join([table[rows[focus], :width] for focus in examples.focus], dim=1)
             degrees = whole.in_degrees[rows]
@@ -177,37 +167,10 @@ class Viewer:
             flows,
         )
 
-    @torch.no_grad()
-    def whole_table(self, graph: Graph) -> tuple[Tensor, int]:
-        """All the nodes' embeddings, and how many leading columns make a target's context."""
+    def embeddings(self, graph: Graph) -> Embeddings:
         if self._whole is None or self._whole[0] is not graph:
-            job, tables = self.job, []
-            if self.reads_output:
-                output = job.whole_output(graph)
-                parts = [
-                    (t, job.runner.node_table(output, graph, t))
-                    for (t,) in job.focus_choices(graph)
-                ]
-                tables.append(stack_types(graph, parts))
-            if self.taps:
-                with tapping(self.job.runner, self.taps, graph) as tapped:
-                    job.runner.on_copy(graph, any_link(job, graph))
-                tables.append(stack_types(graph, [(t.node_type, tapped[t]) for t in self.taps]))
-            if self.reads_features and (features := self._features(graph)):
-                tables.append(stack_types(graph, features).to(tables[0].dtype))
-            self._whole = (graph, join(tables, dim=1), tables[0].shape[1])
-        return self._whole[1:]
-
-    def _features(self, graph: Graph) -> list[tuple[int, Tensor]]:
-        """What a node sends in the first layer is lost among its neighbours in any embedding."""
-        found = []
-        for node_type in range(len(graph.node_counts)):
-            for field in feature_fields(self.job, "node", node_type):
-                values = graph.fields[field]
-                width = values.shape[1:].numel()
-                if values.is_floating_point() and 0 < width <= _MOST_FEATURES:
-                    found.append((node_type, values.reshape(len(values), width)))
-        return found
+            self._whole = graph, embeddings_of(self.job, graph, self.sources)
+        return self._whole[1]
 
     def like_context(self, view: View, values: Tensor) -> Tensor:
         """Pad ``[..., output columns]`` to the layout of the view's context."""
@@ -227,10 +190,8 @@ class Viewer:
 
     def output_widths(self, examples: Examples) -> list[int]:
         """The width of the embedding of each end of the target."""
-        graph = examples.whole
-        assert graph is not None
-        output = self.job.whole_output(graph)
-        return [self.job.runner.node_table(output, graph, t).shape[1] for t in examples.focus_types]
+        assert examples.whole is not None
+        return [self.embeddings(examples.whole).output_widths[t] for t in examples.focus_types]
 
 
 def _walk(examples: Examples, ends: Tensor, degrees: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ class LearnedAttribution(GraphAttribution):
         self.network: Any = None
         self._sizes: Sizes | None = None
         self._fingerprint: set[str] = set()
-        self._verified: list[tuple[int, int]] = []
+        self._verified_stamp: Any = None
 
     @staticmethod
     def _keywords(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -104,8 +104,8 @@ class LearnedAttribution(GraphAttribution):
                 network.to(job.sample.device, _working_dtype(job))
                 self._train(network, course, viewer)
                 self.network, self._sizes = network.requires_grad_(False), sizes
-                self._verified = []
-                self._fingerprint = storage.fingerprint(job.profile.weights)
+                self._verified_stamp = job.profile.stamp
+                self._fingerprint = storage.fingerprint(job.weights)
         return self
 
     def _attribute_views(
@@ -123,7 +123,9 @@ class LearnedAttribution(GraphAttribution):
         def explain(chunk: Chunk) -> Tensor:
             job = chunk.job
             if job.viewer is None:
-                self._check_model(job.profile.weights)
+                if self._verified_stamp != job.profile.stamp:
+                    self._check_model(job.weights)
+                    self._verified_stamp = job.profile.stamp
                 device, dtype = job.sample.device, _working_dtype(job)
                 weight = next(self.network.parameters())
                 if (weight.device, weight.dtype) != (device, dtype):
@@ -151,16 +153,11 @@ class LearnedAttribution(GraphAttribution):
             )
 
     def _check_model(self, weights: list[Tensor]) -> None:
-        state = [(id(tensor), tensor._version) for tensor in weights]
-        if state == self._verified and weights:
-            return
-        found = storage.fingerprint(weights)
-        if not self._fingerprint <= found:
+        if not self._fingerprint <= storage.fingerprint(weights):
             raise InputError(
                 f"this {self.get_name()} was fitted on another model or encoder: the weights "
                 "differ. Pass the one that it was fitted on, or fit again"
             )
-        self._verified = state
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the fitted explainer. The file holds no graphs, and none of the model."""

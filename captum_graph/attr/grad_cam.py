@@ -31,7 +31,7 @@ class GradCam(LayerAttribution):
             outputs = chunk.job.runner.outputs(examples)
         features = stack_types(graph, [(tap.node_type, tapped[tap]) for tap in taps])
         if examples.whole is not None:  # A crop's rim lacks neighbours.
-            features = viewer.whole_table(examples.whole)[0][examples.node_source]
+            features = viewer.embeddings(examples.whole).table[examples.node_source]
         types = len(graph.node_counts)
         group = examples.node_owner * types + graph.node_type
         counts = group[examples.node_source >= 0].bincount(minlength=chunk.size * types)

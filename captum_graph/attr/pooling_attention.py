@@ -65,7 +65,7 @@ class PoolingAttention(LayerAttribution):
                 passes[runner.passes].append((module, Selection(*found)))
 
         with ExitStack() as stack:
-            for module in chunk.job.profile.modules:
+            for module in runner.guard.modules:
                 if not isinstance(module, torch.jit.ScriptModule):
                     stack.enter_context(module.register_forward_hook(listen))
             output = runner.on_copy(graph, any_link(chunk.job, graph))

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from captum_graph._engine.neighbourhoods import Context, Neighbourhoods, Reach
+from captum_graph._engine.adjacency import Adjacency, Reach
+from captum_graph._engine.neighbourhoods import Context, Neighbourhoods
 from captum_graph.graph import Graph
 
 _WIDTH = 2
@@ -33,7 +34,8 @@ class Contexts(NamedTuple):
 
 def draw_contexts(graph: Graph, hops: int) -> Contexts | None:
     """Rings around random nodes, or ``None`` if fewer than two of them have any."""
-    index = Neighbourhoods(graph, (0,), Reach(hops + _WIDTH, (0, 1)), undirected=False)
+    reach = Reach(hops + _WIDTH, (0, 1))
+    index = Neighbourhoods(graph, (0,), reach, Adjacency(graph, reach, undirected=False))
     centres = torch.randperm(graph.num_nodes, device=graph.device)
     centres = centres[: min(max(graph.num_nodes // _NODES_PER_CENTRE, 16), 512)]
     own_size = 4 * graph.node_graph.bincount()[graph.node_graph[centres]]

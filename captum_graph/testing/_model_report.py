@@ -66,7 +66,10 @@ def check_model(
         raise InputError("a graph without edges shows nothing about a model: pass one with some")
     request = Request(graph, index, links, additional_forward_args, show_progress=False)
     try:
-        with open_job(Subject(model), request) as job, warnings.catch_warnings():
+        with (
+            open_job(Subject(model, shares_checks=False), request) as job,
+            warnings.catch_warnings(),
+        ):
             warnings.simplefilter("ignore", SlowPathWarning)
             assert job is not None
             return _report(job)
