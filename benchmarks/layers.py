@@ -57,13 +57,16 @@ def measure(kind, job, count):
     def scene(model, inputs):
         return matrix.Scene(model.eval(), inputs if count > 1 else inputs[0])
 
+    def seconds(on):
+        return best_time(matrix.ours(job, on, warm=count == 1), warm=count == 1)[1]
+
     on = scene(models.GraphModel(kind, graphs[0].num_features), graphs)
-    row = {"PyG": best_time(matrix.ours(job, on, warm=count == 1))[1]}
+    row = {"PyG": seconds(on)}
     row["peer"] = matrix.peer_time(matrix.peer(job, on))
     if kind in ON_DGL:
         others = [twins.graph_of(graph, loops=False) for graph in graphs]
         on = scene(OnDGL(kind, graphs[0].num_features), others)
-        row["DGL"] = best_time(matrix.ours(job, on, warm=count == 1))[1]
+        row["DGL"] = seconds(on)
     return row
 
 

@@ -153,8 +153,8 @@ def measure(job, name):
         share = 1
         if job == "SubgraphX" and isinstance(on.inputs, list):  # Timed on every eighth graph.
             on, share = Scene(on.model, on.inputs[::8]), 1 / 8
-        run = ours(job, on, warm=name.startswith("1 "))
-        (_, seconds), growth = peak_growth(best_time, run)
+        warm = name.startswith("1 ")
+        (_, seconds), growth = peak_growth(partial(best_time, warm=warm), ours(job, on, warm))
         row[backend] = seconds / share
         row["MiB"] = max(row.get("MiB", 0), growth)
     if run := peer(job, scene(name, "PyG")):

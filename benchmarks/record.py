@@ -7,6 +7,8 @@ import re
 import time
 from pathlib import Path
 
+from captum_graph._engine import recall
+
 FOLDER = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -43,6 +45,12 @@ class Record:
 
 
 def timed(function, *args, **kwargs):
+    """The result and the seconds, with the self-checks that an earlier run would have saved."""
+    recall._BY_MODEL.clear()
+    return _timed(function, *args, **kwargs)
+
+
+def _timed(function, *args, **kwargs):
     start = time.perf_counter()
     result = function(*args, **kwargs)
     return result, time.perf_counter() - start
@@ -52,12 +60,18 @@ def best_of(repeats, function, *args, **kwargs):
     return min(timed(function, *args, **kwargs)[1] for _ in range(repeats))
 
 
-def best_time(function, budget=1.0):
-    """The result, and the least time of as many runs as fit in ``budget`` seconds."""
-    result, seconds = timed(function)
+def best_time(function, budget=1.0, warm=False):
+    """The result, and the least time of as many runs as fit in ``budget`` seconds.
+
+    ``warm`` runs follow two others, and keep what those found out.
+    """
+    clock = _timed if warm else timed
+    for _ in range(2 * warm):
+        function()
+    result, seconds = clock(function)
     times = [seconds]
     while sum(times) < budget or (len(times) < 2 and seconds < 2 * budget):
-        times.append(timed(function)[1])
+        times.append(clock(function)[1])
     return result, min(times)
 
 
