@@ -110,10 +110,11 @@ class Whiten(nn.Module):
 class EdgeNetwork(nn.Module):
     """From an edge's ends, its example's context and its structure, to a hidden vector per unit.
 
-    The first layer is applied per node, not per edge. ``head`` maps the result to the outputs.
+    The first layer is applied per node, not per edge. A ``deep`` network has a second one,
+    and a gate by the structure. ``head`` maps the result to the outputs.
     """
 
-    def __init__(self, sizes: Sizes, width: int, outputs: int) -> None:
+    def __init__(self, sizes: Sizes, width: int, outputs: int, deep: bool = True) -> None:
         super().__init__()
         self.nodes = Whiten(sizes.node_types, sizes.node)
         self.contexts = Whiten(sizes.node_types, sizes.context)
@@ -121,8 +122,11 @@ class EdgeNetwork(nn.Module):
         # A constant column joins the context, which may be empty.
         self.context = nn.Linear(sizes.context + 1, width, bias=False)
         self.structure = nn.Linear(sizes.structure, width, bias=False)
-        self.hidden = nn.Linear(width, width)
-        self.gate = nn.Sequential(nn.Linear(sizes.structure, 16), nn.SiLU(), nn.Linear(16, width))
+        self.deep = deep
+        if deep:
+            self.hidden = nn.Linear(width, width)
+            narrow = nn.Linear(sizes.structure, 16)
+            self.gate = nn.Sequential(narrow, nn.SiLU(), nn.Linear(16, width))
         self.head = nn.Linear(width, outputs, bias=False)
 
     def calibrate(self, course: Course) -> None:
@@ -171,6 +175,8 @@ class EdgeNetwork(nn.Module):
         structure = view.structure.to(nodes.dtype)
         # In place, because fresh memory for each edge's vector costs more than the arithmetic.
         first = _from_few(structure, self.structure.weight, weight[:, 0]).add_(view.at_ends(nodes))
+        if not self.deep:
+            return first.relu_()
         hidden, (narrow, _, wide) = self.hidden, cast("list[nn.Linear]", self.gate)
         gate = F.silu(_from_few(structure, narrow.weight, narrow.bias))
         gate = F.linear(gate, wide.weight, wide.bias + 1)

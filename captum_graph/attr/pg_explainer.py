@@ -105,7 +105,8 @@ class PGExplainer(LearnedAttribution):
         return cls._load(path, model, layer)
 
     def _build(self, sizes: Sizes) -> nn.Module:
-        network = EdgeNetwork(sizes, self.settings["width"], sizes.targets)
+        # On whole graphs, a deeper network ranks edges no better.
+        network = EdgeNetwork(sizes, self.settings["width"], sizes.targets, deep=sizes.has_target)
         network.register_parameter(
             "offset", nn.Parameter(torch.tensor(self.settings["prior"] / _OFFSET_RATE))
         )
