@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,12 +63,13 @@ def check_masks(runner: Runner, profile: Profile, examples: Examples, masking: M
     if not traits:
         return
     examples = _witnesses(examples, [edge for shown in traits.values() for edge in shown])
-    problem = _mask_problem(runner, profile, examples)
+    problem, conclusive = _compare_with_deletion(runner, profile, examples)
     if problem and masking == "message" and _messages_are_covered(runner, profile, examples):
         problem = None
     if problem:
         raise UnsupportedModelError(f"{problem}. {_INSTEAD}")
-    profile.passed.update(traits)
+    if conclusive:
+        profile.passed.update(traits)
 
 
 def _traits(examples: Examples) -> dict[str, list[int]]:
@@ -98,7 +100,13 @@ def _witnesses(examples: Examples, edges: list[int]) -> Examples:
     return examples.select(enough.index_fill(0, special, True).nonzero().squeeze(1))
 
 
-def _mask_problem(runner: Runner, profile: Profile, examples: Examples) -> str | None:
+class _Verdict(NamedTuple):
+    problem: str | None
+    conclusive: bool = True
+    """``False`` if no deletion changed the output, as when it is saturated."""
+
+
+def _compare_with_deletion(runner: Runner, profile: Profile, examples: Examples) -> _Verdict:
     few = examples.size < 4
     trials = len(_DELETION_RATES) if examples.num_units < MANY_EDGES else 2 if few else 1
     scale = examples.known_outputs
@@ -108,16 +116,17 @@ def _mask_problem(runner: Runner, profile: Profile, examples: Examples) -> str |
     if trials > 1 and separable and profile.batchable and trials * examples.cost <= _SMALL_UNION:
         # Small trials share a pass. If that goes wrong, the union may be to blame.
         with suppress(UnsupportedModelError):
-            if _problem_in_trials(runner, profile, examples.repeat(trials), 1, scale) is None:
-                return None
-    return _problem_in_trials(runner, profile, examples, trials, scale)
+            verdict = _run_trials(runner, profile, examples.repeat(trials), 1, scale)
+            if verdict.problem is None:
+                return verdict
+    return _run_trials(runner, profile, examples, trials, scale)
 
 
-def _problem_in_trials(
+def _run_trials(
     runner: Runner, profile: Profile, examples: Examples, trials: int, scale: Tensor | None
-) -> str | None:
+) -> _Verdict:
     rates = examples.graph.ends.new_tensor(_DELETION_RATES, dtype=torch.float32)
-    failure, compared = None, False
+    failure, compared, moved = None, False, scale is None
     for seed in range(trials):
         deleted = deletable(examples, rates[(examples.edge_owner + seed) % len(rates)], seed)
         try:
@@ -128,21 +137,25 @@ def _problem_in_trials(
         try:
             masked = runner.outputs(examples, (~deleted).to(profile.dtype), sanitise=True)
         except Exception as error:
-            return f"masks cannot follow this model's edges ({type(error).__name__}: {error})"
+            return _Verdict(
+                f"masks cannot follow this model's edges ({type(error).__name__}: {error})"
+            )
         if not runner.agree(
             masked, expected, expected if scale is None else torch.cat([scale, expected])
         ):
             gap = float((masked - expected).abs().max())
-            return (
+            return _Verdict(
                 f"masks cannot follow this model's edges: a 0/1 mask is off by {gap:.2g} from "
                 "really deleting them. The usual causes are aggregation that sorts or steps "
                 "through neighbours (median, LSTM), a reduction over all edges at once, and "
                 "TorchScript or compiled operators"
             )
         compared = compared or bool(deleted.any())
+        if scale is not None and not moved:
+            moved = not runner.agree(expected, scale.repeat(len(expected) // len(scale), 1))
     if failure is not None and not compared:
         raise deletion_error(failure) from failure
-    return None
+    return _Verdict(None, moved)
 
 
 def deletion_error(cause: Exception) -> UnsupportedModelError:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from captum_graph._engine import checks, memory
+from captum_graph._engine.adjacency import Reach
 from captum_graph._engine.examples import Examples, consecutive
 from captum_graph._engine.neighbourhoods import Context, Neighbourhoods
-from captum_graph._engine.reach import on_whole_graph
+from captum_graph._engine.reach import on_whole_graph, reach_holds
 from captum_graph._engine.visits import Visit, visit
 from captum_graph.graph import Graph
 
@@ -29,12 +30,11 @@ NOT_CROPPED = (
 
 def crops(job: Job, graph: Graph, types: tuple[int, ...], focus: Tensor) -> Iterator[Examples]:
     """The targets in order. When a crop fails its check, it and the rest get more context."""
-    reach = job.reach(graph, types)
-    whole = _Whole(job, graph, types, focus, visit(job, graph, reach))
-    index = Neighbourhoods(graph, types, reach, whole.visit.adjacency)
-    profile, done = job.profile, 0
+    profile, done, may_widen = job.profile, 0, True
     while done < focus.shape[1]:
-        context = profile.context[types]
+        reach, context = job.reach(graph, types), profile.context[types]
+        whole = _Whole(job, graph, types, focus, visit(job, graph, reach))
+        index = Neighbourhoods(graph, types, reach, whole.visit.adjacency)
         if context is Context.WHOLE and not job.subject.every_edge:
             checks.warn_once(profile, NOT_CROPPED)
         for part in _parts(job, index, focus, done, context):
@@ -46,7 +46,16 @@ def crops(job: Job, graph: Graph, types: tuple[int, ...], focus: Tensor) -> Iter
             if context is not Context.WHOLE and not (ran and whole.agrees(part, done)):
                 profile.context[types] = Context(context + 1)
                 if context + 1 == Context.WHOLE:  # So the measured reach was too short.
-                    index.reach = profile.reach[types] = replace(index.reach, hops=None)
+                    profile.reach[types] = Reach(None)
+                break
+            # Real edges in the context would make up for a reach that is too short.
+            unproven = context >= Context.RIM and reach != Reach(None)
+            if unproven and not reach_holds(job.runner, part, reach):
+                if may_widen and reach.hops is not None:
+                    profile.reach[types], may_widen = replace(reach, hops=reach.hops + 1), False
+                    profile.context[types] = Context.STAND_INS if ran else context
+                else:
+                    profile.reach[types], profile.context[types] = Reach(None), Context.WHOLE
                 break
             done += part.size
             yield part

@@ -24,7 +24,7 @@ from captum_graph._engine.inputs import (
 )
 from captum_graph._engine.memory import check_pass, keep_freed_blocks
 from captum_graph._engine.neighbourhoods import Context
-from captum_graph._engine.reach import measure_reach, on_whole_graph
+from captum_graph._engine.reach import measure_reach, on_whole_graph, reach_holds
 from captum_graph._engine.recall import profile_of
 from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.runner import Level, Runner
@@ -234,13 +234,17 @@ class Job:
 
     def graphs(self, block: Graph) -> Examples:
         """Each graph of a block as an example."""
-        live = self.reach(block).live_edges(block)
+        live = (reach := self.reach(block)).live_edges(block)
         partner = find_partners(block, self.subject.undirected, live)
         as_one = self.runner.level == "rows"
         place = number_units(partner, block.edge_graph, 1 if as_one else block.num_graphs, live)
         examples = whole_graphs(block, place, as_one, has_context=live is not None)
         if self._whole_output is not None and self._whole_output[0] is block:
             examples.remember(self.runner.rows(self._whole_output[1], examples))
+        parts = () if live is None else self.passes(examples)
+        if not all(reach_holds(self.runner, part, reach) for part in parts):
+            self.profile.reach[()] = Reach(None)
+            return self.graphs(block)
         return examples
 
     def passes(self, examples: Examples) -> Iterator[Examples]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from captum_graph._engine.adjacency import Adjacency, Reach
-from captum_graph._engine.checks import deletable
+from captum_graph._engine.checks import chance, deletable
 from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.neighbourhoods import Context, Neighbourhoods
 from captum_graph._engine.rounding import is_coarse, least_change
@@ -159,6 +159,8 @@ def _measure(runner: Runner, ladder: Ladder, focus_types: tuple[int, ...]) -> tu
         and count
         and not matters(graph.keep_edges(graph.edge_type != t))
     )
+    if len(dead) == sum(map(bool, graph.edge_counts)):  # More likely, the output is saturated here.
+        dead = ()
     if focus is None:
         return Reach(None, dead_relations=dead), Context.WHOLE
     inward, outward = (hops_on(side, ladder.relabelled) for side in (-1, 1))
@@ -205,3 +207,27 @@ def _reproduces(
     except Exception:
         return False
     return True
+
+
+@torch.no_grad()
+def reach_holds(runner: Runner, examples: Examples, reach: Reach) -> bool:
+    """Whether the outputs stay as they are when what lies out of reach is changed.
+
+    A threshold or a saturated output can hide from the ladder what matters on real graphs.
+    """
+    graph, fields = examples.graph, dict(examples.graph.fields)
+    for field, values in fields.items():
+        if examples.whole is not None and field.side == "node" and len(values) > 0:
+            others = examples.whole.fields[field]
+            rows = (graph.of_type("node", field.type, examples.node_source) < 0).nonzero()[:, 0]
+            drawn = (chance(len(rows), 0, graph.device).double() * len(others)).long()
+            fields[field] = values.index_copy(0, rows, others[drawn])
+    changed = replace(examples, graph=replace(graph, fields=fields))
+    if (live := reach.live_edges(graph)) is not None:
+        changed = changed.without(~live)
+    try:
+        if (expected := examples.known_outputs) is None:
+            examples.remember(expected := runner.outputs(examples))
+        return runner.agree(runner.outputs(changed), expected)
+    except Exception:  # If the fault is the model's own, the next pass raises it.
+        return True

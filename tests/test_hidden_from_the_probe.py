@@ -1,0 +1,120 @@
+"""Models on which an edge matters on the user's graph, but not on the self-checks' own."""
+
+import pytest
+import torch
+import torch_geometric.nn as gnn
+from torch import nn
+from torch.testing import assert_close
+from torch_geometric.data import Data, HeteroData
+
+from captum_graph.attr import GNNExplainer, Occlusion, Saliency
+from captum_graph.errors import UnsupportedModelError
+from helpers import FEATURES as D
+from zoo import make_graph
+
+pytestmark = pytest.mark.filterwarnings("ignore::captum_graph.errors.SlowPathWarning")
+FORTH, BACK = ("a", "to", "b"), ("b", "to", "a")
+total = gnn.SimpleConv()
+
+
+def crowded(values):
+    """Zero unless a node has far more neighbours than any on the probe."""
+    return (values - 7).relu()
+
+
+def dense_edges(nodes):
+    return torch.randint(nodes, (2, 16 * nodes))
+
+
+def drops(output, edge_index):
+    """By really deleting each edge."""
+    edges = torch.arange(edge_index.shape[1])
+    with torch.no_grad():
+        return output(edge_index) - torch.stack([output(edge_index[:, edges != e]) for e in edges])
+
+
+def two_types(edges):
+    graph = HeteroData()
+    graph["a"].x, graph["b"].x = torch.rand(2, 5, D)
+    graph[FORTH].edge_index, graph[BACK].edge_index = torch.randint(5, (2, 2, edges))
+    return graph
+
+
+def assert_relations_are_occluded(model, graph, **where):
+    scores = Occlusion(model, undirected=False).attribute(graph, 0, **where)
+    for relation in (FORTH, BACK):
+
+        def output(edge_index, relation=relation):
+            result = model(graph.x_dict, graph.edge_index_dict | {relation: edge_index})
+            return result["a"][1, 0] if where else result[0]
+
+        expected = drops(output, graph[relation].edge_index)
+        assert expected.any()
+        assert_close(scores[relation], expected)
+
+
+def test_an_output_that_saturates_on_the_probe():
+    def model(x_dict, edge_index_dict):
+        sums = [total((x_dict[key[0]], x_dict[key[2]]), e) for key, e in edge_index_dict.items()]
+        return (torch.cat(sums).sum(0) / 10).tanh()
+
+    assert_relations_are_occluded(model, two_types(8))
+
+
+@pytest.mark.parametrize("level", ["graph", "node", "node with a global norm"])
+def test_a_relation_behind_a_threshold(level):
+    def model(x_dict, edge_index_dict):
+        a, b = x_dict["a"], x_dict["b"]
+        b = b + crowded(total((a, b), edge_index_dict[FORTH]))
+        a = total((b, a), edge_index_dict[BACK])
+        if level == "graph":
+            return a.sum(0)
+        return {"a": a if level == "node" else a / a.mean()}
+
+    where = {} if level == "graph" else {"index": ("a", 1)}
+    assert_relations_are_occluded(model, two_types(100), **where)
+
+
+def test_a_relation_that_cannot_matter_still_scores_nothing():
+    def model(x_dict, edge_index_dict):
+        return total((x_dict["b"], x_dict["a"]), edge_index_dict[BACK]).sum(0)
+
+    scores = GNNExplainer(model, task="multiclass", steps=2).attribute(two_types(20))
+    assert scores[BACK].all() and not scores[FORTH].any()
+
+
+@pytest.mark.parametrize("hidden", ["one hop", "two hops", "the other direction"])
+def test_messages_behind_a_threshold(hidden):
+    def model(x, edge_index):
+        if hidden == "the other direction":
+            return total(x, edge_index) + crowded(total(x, edge_index.flip(0)))
+        for _ in range(1 if hidden == "one hop" else 2):
+            x = x + crowded(total(x, edge_index)).tanh()
+        return total(x, edge_index)
+
+    graph = Data(x=torch.rand(40, D), edge_index=dense_edges(40))
+    scores = Occlusion(model, undirected=False).attribute(graph, 0, index=3)
+    assert_close(scores, drops(lambda edges: model(graph.x, edges)[3, 0], graph.edge_index))
+
+
+def test_a_hop_behind_a_threshold_with_a_parameter_per_node():
+    table = nn.Embedding(60, D)
+
+    def model(x, edge_index):
+        return total(table.weight + crowded(total(x, edge_index)), edge_index)
+
+    graph = Data(x=torch.rand(60, D), edge_index=dense_edges(60))
+    scores = Occlusion(model, undirected=False).attribute(graph, 0, index=3)
+    assert_close(scores, drops(lambda edges: model(graph.x, edges)[3, 0], graph.edge_index))
+
+
+def test_a_saturated_first_graph_vouches_for_no_mask():
+    def model(x, edge_index):
+        unfollowed = torch.tensor(edge_index.tolist(), dtype=torch.long)
+        return (x + total(x, edge_index) + total(x, unfollowed)).mean(0).tanh()
+
+    method = Saliency(model)
+    graph = make_graph()
+    method.attribute(Data(x=graph.x + 100, edge_index=graph.edge_index), 0)
+    with pytest.raises(UnsupportedModelError, match="cannot follow"):
+        method.attribute(graph, 0)
