@@ -40,6 +40,7 @@ class Schema:
         node_types: Sorted, so that flat ids agree between backends. So are ``edge_types``.
         fields: The tensors that follow crops and deletions.
         others: Names of all else on the graph. The backend takes these from ``Graph.origins``.
+            Where it cannot, it sets each to ``object()``, so that a model that uses one fails.
         details: Anything more that the backend needs to build a graph.
     """
 
@@ -225,6 +226,10 @@ class Graph:
             fields={field: value.to(device) for field, value in self.fields.items()},
             batch=None if self.batch is None else self.batch.to(device),
         )
+
+    def ownerless(self) -> Graph:
+        """The same graph, without the user's objects that it came from."""
+        return replace(self, origins=[(None, 0)] * self.num_graphs)
 
     def narrowed(self, schema: Schema) -> Graph:
         """The same graph with only the fields that ``schema`` lists."""

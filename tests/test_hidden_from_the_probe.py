@@ -1,11 +1,13 @@
-"""Models on which an edge matters on the user's graph, but not on the self-checks' own."""
+"""Models that behave otherwise on the user's graphs than on those that a self-check picks."""
 
+import dgl
 import pytest
 import torch
 import torch_geometric.nn as gnn
 from torch import nn
 from torch.testing import assert_close
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.utils import degree
 
 from captum_graph.attr import GNNExplainer, Occlusion, Saliency
 from captum_graph.errors import UnsupportedModelError
@@ -118,3 +120,56 @@ def test_a_saturated_first_graph_vouches_for_no_mask():
     method.attribute(Data(x=graph.x + 100, edge_index=graph.edge_index), 0)
     with pytest.raises(UnsupportedModelError, match="cannot follow"):
         method.attribute(graph, 0)
+
+
+def ring(nodes, hub=False):
+    steps = torch.arange(nodes)
+    pairs = torch.stack([steps, 0 * steps if hub else steps.roll(1)])[:, int(hub) :]
+    x = torch.eye(D)[steps % D] * (3 if hub else 1)
+    return Data(
+        x=x, edge_index=torch.cat([pairs, pairs.flip(0)], 1), charge=torch.tensor([1.0 * hub])
+    )
+
+
+def alike_but_one():
+    return [ring(nodes, hub=nodes == 24) for nodes in range(12, 25)]
+
+
+def by_degree(graph):
+    return graph.x / degree(graph.edge_index[1], graph.num_nodes).max()
+
+
+@pytest.mark.parametrize("kind", ["largest degree", "largest feature", "Cheb", "optional charge"])
+def test_one_graph_that_is_unlike_the_others(kind):
+    cheb = gnn.ChebConv(D, D, 2, normalization=None)
+    features = {
+        "largest degree": by_degree,
+        "largest feature": lambda g: g.x / g.x.max(),
+        "Cheb": lambda g: cheb(g.x, g.edge_index),
+        "optional charge": lambda g: g.x + (g.charge[g.batch, None] if "charge" in g else 0),
+    }[kind]
+
+    def model(g):
+        return gnn.global_add_pool(total(features(g), g.edge_index).tanh(), g.batch)
+
+    dataset = alike_but_one()
+    scores = Occlusion(model, undirected=False).attribute(dataset, 0)
+    for graph, own in zip(dataset, scores):
+        batch = Batch.from_data_list([graph])
+        expected = drops(
+            lambda e, g=batch: model(g.update({"edge_index": e}))[0, 0], graph.edge_index
+        )
+        assert_close(own, expected)
+
+
+def test_an_optional_attribute_of_a_dgl_graph():
+    def model(g):
+        g.update_all(dgl.function.copy_u("feat", "m"), dgl.function.sum("m", "h"))
+        return dgl.sum_nodes(g, "h") * (1 + getattr(g, "charge", 0.0))
+
+    dataset = []
+    for source in alike_but_one():
+        dataset.append(graph := dgl.graph(tuple(source.edge_index)))
+        graph.ndata["feat"], graph.charge = source.x, float(source.charge)
+    for graph, own in zip(dataset, Saliency(model, undirected=False).attribute(dataset, 0)):
+        assert_close(own, graph.ndata["feat"][graph.edges()[0], 0] * (1 + graph.charge))

@@ -98,10 +98,10 @@ class DGLBackend(Backend):
                 parts = owners[side].split(list(graph.counts(side)))
                 counts = (part.bincount(minlength=graph.num_graphs).to(idtype) for part in parts)
                 assign(dict(zip(schema.types(side), counts)))
-        origins = {id(origin): origin for origin, _ in graph.origins}
-        if len(origins) == 1:  # DGL has no way to batch attributes of the graph itself.
-            (origin,) = origins.values()
-            vars(native).update({name: vars(origin)[name] for name in schema.others})
+        if schema.others:  # DGL has no way to batch attributes of the graph itself.
+            origin = graph.origins[0][0]
+            known = origin is not None and all(each is origin for each, _ in graph.origins)
+            vars(native).update({n: vars(origin)[n] if known else object() for n in schema.others})
         return native
 
     def bind(self, schema: Schema, names: Sequence[str], required: int) -> dict[str, Getter]:

@@ -90,7 +90,7 @@ class PyGBackend(Backend):
         if schema.others:
             source = _originals(graph)
             for key, name in schema.others:
-                value = store_of(source, key)[name]
+                value = object() if source is None else store_of(source, key)[name]
                 store_of(data, key)[name] = value.clone() if isinstance(value, Tensor) else value
         if links is not None:
             for key in (None, *schema.edge_types):
@@ -226,7 +226,8 @@ def _adjacency(graph: Graph, t: int, adjacency: Adjacency) -> Tensor:
 
 def _originals(graph: Graph) -> Any:
     """The user's graphs, batched by PyG, for the attributes that only it can batch."""
-    first = graph.origins[0][0]
+    if (first := graph.origins[0][0]) is None:
+        return None
     whole = [(id(first), n) for n in range(first.num_graphs if isinstance(first, Batch) else 1)]
     if [(id(native), position) for native, position in graph.origins] == whole:
         return first

@@ -40,11 +40,13 @@ class Binding:
 
     Attributes:
         extra: The user's further arguments, with ``...`` for those that the graph has taken over.
+        passes_graph: Whether the model has been handed the graph itself, and not just its fields.
     """
 
     positional: list[Getter | None]
     keywords: dict[str, Getter | None]
     extra: Sequence[Any] = ()
+    passes_graph: bool = False
 
     @property
     def key(self) -> tuple | None:
@@ -54,7 +56,9 @@ class Binding:
 
     def arguments(self, native: Any, links: Tensor | None) -> tuple[list[Any], dict[str, Any]]:
         def value(getter: Getter | None) -> Any:
-            return links if getter is None else getter(native)
+            found = links if getter is None else getter(native)
+            self.passes_graph |= found is native
+            return found
 
         return (
             [value(getter) for getter in self.positional],

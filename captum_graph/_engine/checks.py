@@ -211,13 +211,31 @@ def check_unions(runner: Runner, profile: Profile, examples: Examples) -> bool:
     sizes, order = examples.edge_owner.bincount(minlength=examples.size).sort(stable=True)
     small = int((sizes < MANY_EDGES).sum())
     chosen = order[[min(examples.size // 4, small), min(3 * examples.size // 4, small + 1)]]
-    try:
-        sample = examples.select(chosen)
-        # Copies of one graph would hide statistics that are taken over the batch.
-        sample = sample.without(deletable(sample, 0.3, 0) & (sample.edge_owner > 0))
-        alone = torch.cat([runner.outputs(part) for part in sample.split(1, 1)])
-        profile.batchable = runner.agree(runner.outputs(sample), alone)
-    except Exception:
-        profile.batchable = False
+    profile.batchable = False
+    for unlike in (_stunted, _thinned):  # Not every model runs on the first.
+        with suppress(Exception):
+            sample = unlike(examples.select(chosen))
+            alone = torch.cat([runner.outputs(part) for part in sample.split(1, 1)])
+            profile.batchable = runner.agree(runner.outputs(sample), alone)
+            break
     profile.passed.add(check)
     return profile.batchable
+
+
+def _stunted(pair: Examples) -> Examples:
+    """The second example keeps one edge, and its features are halved.
+
+    Real graphs often share their largest degree and feature, which hides a maximum over the batch.
+    """
+    graph, second = pair.graph, pair.edge_owner > 0
+    fields = dict(graph.fields)
+    for field, values in graph.fields.items():
+        if values.is_floating_point():
+            rows = graph.of_type(field.side, field.type, pair.owner(field.side)).nonzero()[:, 0]
+            fields[field] = values.index_copy(0, rows, values[rows] / 2)
+    halved = replace(pair, graph=replace(graph, fields=fields))
+    return halved.without(second & (second.cumsum(0) > 1))
+
+
+def _thinned(pair: Examples) -> Examples:
+    return pair.without(deletable(pair, 0.3, 0) & (pair.edge_owner > 0))

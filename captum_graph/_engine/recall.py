@@ -109,8 +109,7 @@ def _witness(
         graph = ladder.graph
         probe = on_whole_graph(graph, ladder.focus(types) if types else None, types)
         outputs = runner.outputs(probe)
-    ownerless = replace(private_copy(graph), origins=[(None, 0)] * graph.num_graphs)
-    return replace(probe, graph=ownerless), outputs
+    return replace(probe, graph=private_copy(graph).ownerless()), outputs
 
 
 @torch.no_grad()

@@ -131,10 +131,15 @@ def _least_schema(runner: Runner, sample: Examples, expected: Tensor) -> Schema:
     lean = replace(schema, others=())
     narrowed = replace(sample, graph=sample.graph.narrowed(lean))
     try:
-        if runner.agree(runner.outputs(narrowed), expected):
-            return lean
-        runner.fusing = None  # Its rounding may have tipped a choice of the model's.
-        if runner.agree(runner.outputs(narrowed), expected):
+        same = runner.agree(runner.outputs(narrowed), expected)
+        if not same:
+            runner.fusing = None  # Its rounding may have tipped a choice of the model's.
+            same = runner.agree(runner.outputs(narrowed), expected)
+        if same and schema.others and runner.binding.passes_graph:
+            # The model may read one with a default that this graph happens to have.
+            unusable = replace(sample, graph=sample.graph.ownerless())
+            same = runner.agree(runner.outputs(unusable), expected)
+        if same:
             return lean
     except Exception:
         if not schema.others:
