@@ -107,7 +107,7 @@ class PGExplainer(LearnedAttribution):
     def _build(self, sizes: Sizes) -> nn.Module:
         # On whole graphs, a deeper network ranks edges no better.
         network = EdgeNetwork(sizes, self.settings["width"], sizes.targets, deep=sizes.has_target)
-        nn.init.zeros_(network.head.weight)  # Else a short fit ranks edges by the first weights.
+        network.head.weight.data /= 20  # Else a short fit ranks edges by the first weights.
         network.register_parameter(
             "offset", nn.Parameter(torch.tensor(self.settings["prior"] / _OFFSET_RATE))
         )
