@@ -9,8 +9,8 @@ from torch.testing import assert_close
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.utils import degree
 
-from captum_graph.attr import GNNExplainer, Occlusion, Saliency
-from captum_graph.errors import UnsupportedModelError
+from captum_graph.attr import GNNExplainer, IntegratedGradients, Occlusion, Saliency
+from captum_graph.errors import InputError, UnsupportedModelError
 from helpers import FEATURES as D
 from zoo import make_graph
 
@@ -139,7 +139,9 @@ def by_degree(graph):
     return graph.x / degree(graph.edge_index[1], graph.num_nodes).max()
 
 
-@pytest.mark.parametrize("kind", ["largest degree", "largest feature", "Cheb", "optional charge"])
+@pytest.mark.parametrize(
+    "kind", ["largest degree", "largest feature", "Cheb", "optional charge", "branch", "size"]
+)
 def test_one_graph_that_is_unlike_the_others(kind):
     cheb = gnn.ChebConv(D, D, 2, normalization=None)
     features = {
@@ -147,6 +149,8 @@ def test_one_graph_that_is_unlike_the_others(kind):
         "largest feature": lambda g: g.x / g.x.max(),
         "Cheb": lambda g: cheb(g.x, g.edge_index),
         "optional charge": lambda g: g.x + (g.charge[g.batch, None] if "charge" in g else 0),
+        "branch": lambda g: g.x * (2 if g.charge.any() else 1),
+        "size": lambda g: g.x * (2 if g.num_nodes > 100 else 1),
     }[kind]
 
     def model(g):
@@ -173,3 +177,36 @@ def test_an_optional_attribute_of_a_dgl_graph():
         graph.ndata["feat"], graph.charge = source.x, float(source.charge)
     for graph, own in zip(dataset, Saliency(model, undirected=False).attribute(dataset, 0)):
         assert_close(own, graph.ndata["feat"][graph.edges()[0], 0] * (1 + graph.charge))
+
+
+def test_a_chunk_that_is_done_again_has_one_delta_per_graph():
+    def model(g):
+        return gnn.global_add_pool(total(g.x, g.edge_index), g.batch) * (1 + g.charge.any())
+
+    dataset = alike_but_one()
+    scores, delta = IntegratedGradients(model).attribute(dataset, 0, return_convergence_delta=True)
+    expected = [model(Batch.from_data_list([graph]))[0, 0] for graph in dataset]
+    assert_close([each.sum() for each in scores], expected)
+    assert_close(delta, torch.zeros(len(dataset)))
+
+
+@pytest.mark.filterwarnings("error::captum_graph.errors.SlowPathWarning")
+def test_one_graph_that_differs_in_a_batch_is_outvoted():
+    def model(g):
+        sizes = g.ptr.diff()[:, None]
+        tipped = (sizes == 18) & (g.num_graphs > 1)
+        return gnn.global_add_pool(total(g.x, g.edge_index), g.batch) + tipped
+
+    assert len(Saliency(model).attribute(alike_but_one(), 0)) == 13
+
+
+def test_weights_that_only_later_graphs_have():
+    dataset = alike_but_one()
+    dataset[10].edge_weight = torch.rand(dataset[10].num_edges)
+    layer = gnn.GCNConv(D, 2)
+
+    def model(x, edge_index, batch, edge_weight=None):
+        return gnn.global_add_pool(layer(x, edge_index, edge_weight), batch)
+
+    with pytest.raises(InputError, match="'edge_weight', which the first one lacks"):
+        Saliency(model).attribute(dataset)

@@ -20,10 +20,7 @@ from captum_graph.graph import EdgeType, Field, Graph, Schema, join
 from captum_graph.masking import EdgeMasks
 from captum_graph_pyg import layers, stores
 from captum_graph_pyg.sharing import sharing
-from captum_graph_pyg.stores import Adjacency, Details, items_of, store_of
-
-_OPTIONAL = ("edge_attr", "edge_weight")
-"""Read as ``None`` when a graph lacks them, as PyG does."""
+from captum_graph_pyg.stores import OPTIONAL, Adjacency, Details, items_of, store_of
 
 
 class PyGBackend(Backend):
@@ -43,6 +40,9 @@ class PyGBackend(Backend):
         for edge_type, adjacency in zip(schema.edge_types, details.adjacencies):
             edges.append(items_of(native, edge_type))
             index, values = stores.edges_of(edges[-1], adjacency)
+            for name in adjacency.lacks:
+                if name in edges[-1]:
+                    raise InputError(f"a graph has {name!r}, which the first one lacks")
             indices.append(index)
             weights.append(values)
         fields = {}
@@ -119,7 +119,7 @@ class PyGBackend(Backend):
                 or (position < required and name in (*sampling, "batch_size", "num_nodes"))
             ):
                 getters[name] = partial(_attribute, name)
-            elif position < required and name in _OPTIONAL:
+            elif position < required and name in OPTIONAL:
                 getters[name] = _nothing
         return getters
 
@@ -134,7 +134,7 @@ class PyGBackend(Backend):
             is_index = value.dim() == 2 and len(value) == 2 and not value.is_floating_point()
             if "edge_index" not in data and (is_index or value.layout != torch.strided):
                 data.edge_index, getters[name] = value, partial(_attribute, "edge_index")
-            elif name in ("batch", "edge_type", "pos", *_OPTIONAL):
+            elif name in ("batch", "edge_type", "pos", *OPTIONAL):
                 data[name], getters[name] = value, partial(_attribute, name)
         if "edge_index" not in data:
             raise InputError(

@@ -17,6 +17,9 @@ from captum_graph.graph import Field, Schema, Side
 ONE_NODE_TYPE = "node"
 ONE_EDGE_TYPE = (ONE_NODE_TYPE, "to", ONE_NODE_TYPE)
 
+OPTIONAL = ("edge_attr", "edge_weight")
+"""Read as ``None`` when a graph lacks them, as PyG does."""
+
 _STRUCTURE = ("edge_index", "adj_t", "adj")
 _BOOKKEEPING = frozenset({"batch", "ptr", "num_nodes"})
 SAMPLING = frozenset({"batch_size", "num_sampled_nodes", "num_sampled_edges"})
@@ -30,6 +33,8 @@ class Adjacency:
     name: str
     layout: torch.layout
     dtype: torch.dtype
+    lacks: tuple[str, ...]
+    """The optional arguments of layers that the store does not have."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +117,8 @@ def _adjacency(store: Any) -> Adjacency:
             "torch_sparse.SparseTensor. Convert with torch_geometric.utils.to_edge_index or "
             "dense_to_sparse"
         )
-    return Adjacency(name, value.layout, value.dtype)
+    lacks = tuple([each for each in OPTIONAL if each not in store])
+    return Adjacency(name, value.layout, value.dtype, lacks)
 
 
 def edges_of(store: Any, adjacency: Adjacency) -> tuple[Tensor, Tensor | None]:

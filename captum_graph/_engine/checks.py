@@ -1,4 +1,4 @@
-"""Self-checks: masks against real deletion, and unions against single examples."""
+"""Self-checks: masks against real deletion, and torch operations against a library's kernels."""
 
 from __future__ import annotations
 
@@ -22,10 +22,6 @@ MANY_EDGES = 256
 
 _SHOWN = 16
 _SMALL_UNION = 2**13
-NOT_BATCHED = (
-    "the model's output for a graph changes when other graphs share its batch, so examples "
-    "run one at a time. To regain the speed, pool and normalise per graph, using `batch`"
-)
 _INSTEAD = (
     "Use a method that deletes edges for real (Occlusion, ShapleyValues, SubgraphX, LinearTAGE), "
     'or explain features with wrt="node_features"'
@@ -111,7 +107,7 @@ def _compare_with_deletion(runner: Runner, profile: Profile, examples: Examples)
     trials = len(_DELETION_RATES) if examples.num_units < MANY_EDGES else 2 if few else 1
     scale = examples.known_outputs
     if scale is None and few:
-        scale = runner.outputs(examples)
+        scale = runner.unchanged(examples)
     separable = runner.level != "rows" and examples.graph.num_graphs == examples.size
     if trials > 1 and separable and profile.batchable and trials * examples.cost <= _SMALL_UNION:
         # Small trials share a pass. If that goes wrong, the union may be to blame.
@@ -189,8 +185,7 @@ def check_kernels(runner: Runner, profile: Profile, examples: Examples) -> bool:
     """Whether the library has kernels of its own, and the model gives the same without them."""
     if runner.backend.has_own_kernels and profile.replaces_kernels is None:
         examples = _witnesses(examples, [])
-        expected, graph = examples.known_outputs, examples.graph
-        expected = runner.outputs(examples) if expected is None else expected
+        expected, graph = runner.unchanged(examples), examples.graph
         ones = torch.ones(graph.num_edges, dtype=profile.dtype, device=graph.device)
         profile.replaces_kernels = False
         with suppress(Exception):
@@ -198,44 +193,3 @@ def check_kernels(runner: Runner, profile: Profile, examples: Examples) -> bool:
                 runner.outputs(examples, ones, "message"), expected
             )
     return bool(profile.replaces_kernels)
-
-
-@torch.no_grad()
-def check_unions(runner: Runner, profile: Profile, examples: Examples) -> bool:
-    """Whether the model treats each part of a union as it would alone."""
-    check = "union of several" if examples.size > 1 else "union of copies"
-    if not profile.batchable or {check, "union of several"} & profile.passed:
-        return profile.batchable
-    if runner.level == "rows" or examples.graph.num_graphs != examples.size:
-        return False
-    sizes, order = examples.edge_owner.bincount(minlength=examples.size).sort(stable=True)
-    small = int((sizes < MANY_EDGES).sum())
-    chosen = order[[min(examples.size // 4, small), min(3 * examples.size // 4, small + 1)]]
-    profile.batchable = False
-    for unlike in (_stunted, _thinned):  # Not every model runs on the first.
-        with suppress(Exception):
-            sample = unlike(examples.select(chosen))
-            alone = torch.cat([runner.outputs(part) for part in sample.split(1, 1)])
-            profile.batchable = runner.agree(runner.outputs(sample), alone)
-            break
-    profile.passed.add(check)
-    return profile.batchable
-
-
-def _stunted(pair: Examples) -> Examples:
-    """The second example keeps one edge, and its features are halved.
-
-    Real graphs often share their largest degree and feature, which hides a maximum over the batch.
-    """
-    graph, second = pair.graph, pair.edge_owner > 0
-    fields = dict(graph.fields)
-    for field, values in graph.fields.items():
-        if values.is_floating_point():
-            rows = graph.of_type(field.side, field.type, pair.owner(field.side)).nonzero()[:, 0]
-            fields[field] = values.index_copy(0, rows, values[rows] / 2)
-    halved = replace(pair, graph=replace(graph, fields=fields))
-    return halved.without(second & (second.cumsum(0) > 1))
-
-
-def _thinned(pair: Examples) -> Examples:
-    return pair.without(deletable(pair, 0.3, 0) & (pair.edge_owner > 0))

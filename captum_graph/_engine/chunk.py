@@ -63,8 +63,7 @@ class Chunk:
         with torch.no_grad():
             if self.inputs is not self.variables.inputs:
                 return self.model(sanitise=True)(self.inputs)
-            known = self.examples.known_outputs
-            return self.job.runner.outputs(self.examples) if known is None else known
+            return self.job.runner.unchanged(self.examples)
 
     @cached_property
     def dimmed_outputs(self) -> Tensor:

@@ -77,11 +77,10 @@ def _parts(
         yield from job.passes(index.crop(focus[:, chosen], context))
 
 
-@torch.no_grad()
 def _runs(job: Job, part: Examples) -> bool:
     """Whether the model takes the crop, which then remembers its outputs."""
     try:
-        part.remember(job.runner.outputs(part))
+        job.runner.unchanged(part)
     except torch.cuda.OutOfMemoryError:
         raise
     except Exception:
@@ -101,8 +100,7 @@ class _Whole:
 
     @torch.no_grad()
     def agrees(self, part: Examples, start: int) -> bool:
-        actual = part.known_outputs
-        assert actual is not None
+        actual = self.job.runner.unchanged(part)
 
         def equals(expected: Tensor) -> bool:
             return self.job.runner.agree(actual, expected[start : start + part.size], expected)

@@ -51,7 +51,7 @@ class Examples:
 
     def remember(self, outputs: Tensor) -> None:
         """Keep the model's outputs on these examples as they are, to save a pass later."""
-        vars(self)["known_outputs"] = outputs
+        vars(self)["known_outputs"] = outputs.detach()
 
     @cached_property
     def known_outputs(self) -> Tensor | None:

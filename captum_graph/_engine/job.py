@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from captum_graph._engine import checks
+from captum_graph._engine import checks, unions
 from captum_graph._engine.adjacency import Reach
 from captum_graph._engine.cropping import crops
 from captum_graph._engine.examples import Examples, whole_graphs
@@ -169,16 +169,25 @@ class Job:
         return self._whole_output[1]
 
     def map(self, work: Callable[[Examples], Result]) -> Iterator[Result]:
-        """``work`` on all the examples in order, in smaller parts after running out of memory."""
+        """``work`` on all the examples in order.
+
+        A part is done again in smaller ones if it runs out of memory, or fails its spot check.
+        """
         for part in self.examples():
             pending = [part]
             while pending:
                 examples = pending.pop()
-                with suppress(torch.cuda.OutOfMemoryError):
-                    yield work(examples)
+                try:
+                    result = work(examples)
+                    sound = unions.spot_check_union(self.runner, self.profile, examples)
+                except torch.cuda.OutOfMemoryError:
+                    sound = None
+                if sound:
+                    yield result
                     continue
-                self.sizing.shrink(examples)
-                pending += reversed(list(examples.split(self.sizing.budget, self.sizing.most)))
+                if sound is None:
+                    self.sizing.shrink(examples)
+                pending += reversed(list(self.passes(examples)))
 
     def copies(self, examples: Examples, wanted: int, budget: int | None = None) -> int:
         """How many copies of these examples should share a pass."""
@@ -187,7 +196,7 @@ class Job:
             self.sizing.most // examples.size,
             wanted,
         )
-        if room < 2 or not checks.check_unions(self.runner, self.profile, examples):
+        if room < 2 or not unions.check_unions(self.runner, self.profile, examples):
             return 1
         passes = -(-wanted // room)
         return -(-wanted // passes)
@@ -250,10 +259,10 @@ class Job:
     def passes(self, examples: Examples) -> Iterator[Examples]:
         """Split examples into parts that the model can run at once."""
         most = self.sizing.most
-        if min(examples.size, most) > 1 and not checks.check_unions(
+        if min(examples.size, most) > 1 and not unions.check_unions(
             self.runner, self.profile, examples
         ):
-            checks.warn_once(self.profile, checks.NOT_BATCHED)
+            checks.warn_once(self.profile, unions.NOT_BATCHED)
             most = 1
         for part in examples.split(self.sizing.budget, most):
             check_pass(self.profile, part.cost, part.graph.device)

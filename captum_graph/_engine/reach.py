@@ -226,8 +226,6 @@ def reach_holds(runner: Runner, examples: Examples, reach: Reach) -> bool:
     if (live := reach.live_edges(graph)) is not None:
         changed = changed.without(~live)
     try:
-        if (expected := examples.known_outputs) is None:
-            examples.remember(expected := runner.outputs(examples))
-        return runner.agree(runner.outputs(changed), expected)
+        return runner.agree(runner.outputs(changed), runner.unchanged(examples))
     except Exception:  # If the fault is the model's own, the next pass raises it.
         return True

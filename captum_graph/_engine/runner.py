@@ -147,6 +147,13 @@ class Runner:
         output = self.on_copy(examples.graph, self.links(examples), masks, fields, gates)
         return self.rows(output, examples)
 
+    def unchanged(self, examples: Examples) -> Tensor:
+        """The outputs on the examples as they are, computed once."""
+        if (known := examples.known_outputs) is None:
+            with torch.no_grad():
+                examples.remember(known := self.outputs(examples))
+        return known
+
     def agree(self, actual: Tensor, expected: Tensor, scale: Tensor | None = None) -> bool:
         """Whether two of the model's outputs are equal up to its rounding."""
         return agree(actual, expected, scale, self.coarsest)

@@ -213,7 +213,7 @@ class PathAttribution(GraphAttribution):
         wrt: WrtArgument,
         return_delta: bool,
     ) -> Any:
-        deltas = []
+        deltas: dict[int, Tensor] = {}  # By first example, since a chunk may be done again.
 
         def explain(chunk: Chunk) -> Tensor:
             baseline, goals = chunk.read(baselines, "baselines"), chunk.goals()
@@ -222,13 +222,13 @@ class PathAttribution(GraphAttribution):
                 with torch.no_grad():
                     start = chunk.model(sanitise=True)(baseline)
                 change = chunk.values(goals, chunk.outputs) - chunk.values(goals, start)
-                deltas.append(chunk.total(scores) - change)
+                deltas[chunk.start] = chunk.total(scores) - change
             return scores
 
         scores = self._attribute(explain, request, target, wrt)
         if not return_delta:
             return scores
-        delta = torch.cat(deltas, dim=1) if deltas else torch.zeros(1, 0)
+        delta = torch.cat(list(deltas.values()), dim=1) if deltas else torch.zeros(1, 0)
         return scores, delta if isinstance(target, str) else delta[0]
 
 

@@ -28,7 +28,7 @@ class GradCam(LayerAttribution):
         examples, viewer = chunk.examples, Viewer.of(chunk.job, self.layer)
         graph, taps = examples.graph, viewer.taps
         with tapping(chunk.job.runner, taps, graph) as tapped:
-            outputs = chunk.job.runner.outputs(examples)
+            examples.remember(outputs := chunk.job.runner.outputs(examples))
         features = stack_types(graph, [(tap.node_type, tapped[tap]) for tap in taps])
         if examples.whole is not None:  # A crop's rim lacks neighbours.
             features = viewer.embeddings(examples.whole).table[examples.node_source]

@@ -21,6 +21,7 @@ def gradients_at_inputs(
     """``[goals, variables]``, from one forward pass. Backward passes run in ``around(outputs)``."""
     point = chunk.inputs.clone().requires_grad_()
     outputs = chunk.model()(point)
+    chunk.examples.remember(outputs)
     goals = chunk.goals(outputs)
     with around(outputs):
         return torch.stack([chunk.gradient(goal(outputs), point, len(goals) > 1) for goal in goals])

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from captum_graph._engine import checks
+from captum_graph._engine import checks, unions
 from captum_graph._engine.cropping import NOT_CROPPED
 from captum_graph._engine.inputs import Inputs, read_one
 from captum_graph._engine.job import Job, open_job
@@ -85,9 +85,9 @@ def _report(job: Job) -> ModelReport:
             checks.check_masks(job.runner, profile, examples, "delete")
         except UnsupportedModelError as error:
             reasons["maskable"] = str(error)
-        checks.check_unions(job.runner, profile, examples)
+        unions.check_unions(job.runner, profile, examples)
     if not profile.batchable:
-        reasons["batchable"] = checks.NOT_BATCHED
+        reasons["batchable"] = unions.NOT_BATCHED
     if job.focus is not None:
         croppable = profile.context[job.focus.types] is not Context.WHOLE
         hops = profile.reach[job.focus.types].hops if croppable else None
