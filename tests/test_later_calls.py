@@ -234,3 +234,21 @@ def test_a_used_explainer_can_be_pickled():
     method, graph = GradCam(NodeNet()), make_graph()
     scores = [method.attribute(graph, index=1) for _ in range(2)]
     assert_close(pickle.loads(pickle.dumps(method)).attribute(graph, index=1), scores[0])
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_statistics_that_move_even_in_eval_mode_are_put_back(hidden):
+    class Stubborn(nn.BatchNorm1d):
+        def train(self, mode=True):
+            return self
+
+    net, norm, graph = NodeNet(), Stubborn(3), make_graph()
+    holder = [[norm]] if hidden else [norm]
+
+    def model(x, edge_index):
+        return (holder[0][0] if hidden else holder[0])(net(x, edge_index)).tanh().sum(0)
+
+    before, method = deepcopy(norm.state_dict()), Saliency(model)
+    for each in (method, method, Saliency(model)):
+        each.attribute(graph)
+        assert_close(norm.state_dict(), before)

@@ -52,6 +52,7 @@ class Guard:
         self.modules: list[nn.Module] = []
         self._overrides: Callable[[nn.Module], dict[str, Any]] = lambda module: {}
         self._saved: dict[int, tuple[bool, dict[str, Any], dict[str, Any]]] = {}
+        self._buffer_values: list[tuple[Tensor, Tensor]] | None = None
         self._thread: int | None = None
         self._cudnn = torch.backends.cudnn.enabled
 
@@ -65,12 +66,28 @@ class Guard:
                 attributes.pop("training", None)
                 self._saved[id(module)] = module.training, attributes, dict(module._buffers.items())
             self.modules += new
+            self._copy_buffers(new)
             # cuDNN has no backward pass for an RNN in eval mode, and rounds to TF32 unasked.
             if any(isinstance(module, _ON_CUDNN) for module in new):
                 torch.backends.cudnn.enabled = False
             if any(module.training for module in new):
                 root.eval()
             self._override(new)
+
+    def protect_buffers(self) -> None:
+        """Also undo writes into buffers, for a model that is not known to leave them alone."""
+        if self._buffer_values is None:
+            self._buffer_values = []
+            self._copy_buffers(self.modules)
+
+    def _copy_buffers(self, modules: list[nn.Module]) -> None:
+        if self._buffer_values is not None:
+            buffers = (buffer for module in modules for buffer in module._buffers.values())
+            self._buffer_values += [
+                (buffer, buffer.detach().clone())
+                for buffer in buffers
+                if type(buffer) is Tensor and buffer.layout is torch.strided
+            ]
 
     def tensors(self) -> list[Tensor]:
         """The modules' parameters and buffers, except lazy ones that have no values yet."""
@@ -113,6 +130,9 @@ class Guard:
     def _restore(self) -> None:
         if self._cudnn != torch.backends.cudnn.enabled:
             torch.backends.cudnn.enabled = self._cudnn
+        for buffer, values in reversed(self._buffer_values or ()):
+            if not torch.equal(buffer, values):
+                buffer.data.copy_(values)
         for module in self.modules:
             training, attributes, buffers = self._saved[id(module)]
             state = vars(module)

@@ -48,6 +48,7 @@ def profile_of(
     if profile is None and shared and key in shared and not shared[key].warned:
         profile = shared[key] if _repeats(runner, shared[key]) else None
     if profile is None or profile.stamp != _stamp(guard, visible):
+        guard.protect_buffers()  # If it writes to one, its stamp will never match again.
         profile, output = survey(runner, examples := probe())
         profile.stamp = _stamp(guard, visible)
         if shared is not None and not profile.schema.others:
@@ -117,6 +118,7 @@ def _repeats(runner: Runner, profile: Profile) -> bool:
     """A model also changes by what no stamp sees, such as a global or a list of options."""
     assert profile.witness is not None
     examples, expected = profile.witness
+    runner.guard.protect_buffers()
     with suppress(Exception):
         outputs = runner.outputs(examples)
         return torch.equal(outputs, expected) or (
