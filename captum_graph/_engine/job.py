@@ -198,7 +198,7 @@ class Job:
         )
         if room < 2 or not unions.check_unions(self.runner, self.profile, examples):
             return 1
-        passes = -(-wanted // room)
+        passes = -(-wanted // min(room, self.sizing.most_copies(examples)))
         return -(-wanted // passes)
 
     def reach(self, graph: Graph, focus_types: tuple[int, ...] = ()) -> Reach:
@@ -264,6 +264,6 @@ class Job:
         ):
             checks.warn_once(self.profile, unions.NOT_BATCHED)
             most = 1
-        for part in examples.split(self.sizing.budget, most):
+        for part in self.sizing.split(examples, most):
             check_pass(self.profile, part.cost, part.graph.device)
             yield part

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +24,9 @@ _REPLAY_ELEMENTS = 2**16
 
 _RECORDED_FROM = 2**23
 """Elements in all the passes together. A replay of crops saves more, and pays from half as many."""
+
+_PAIR_ELEMENTS = 2**20
+"""Pairs of nodes times the values for each, in a dense model. Most are wasted in a larger union."""
 
 _UNLIMITED = 2**62
 
@@ -76,6 +80,39 @@ class Sizing:
     def most(self) -> int:
         """The examples in one pass."""
         return self.internal_batch_size or _UNLIMITED
+
+    def split(self, examples: Examples, most: int) -> Iterator[Examples]:
+        """Consecutive parts that each suit a pass, of at most ``most`` examples."""
+        for part in examples.split(self.budget, most):
+            if part.size == 1 or (room := self._room_for_pairs) == _UNLIMITED:
+                yield part
+                continue
+            lengths, total, largest = [0], 0, 0
+            for nodes in part.node_owner.bincount(minlength=part.size).tolist():
+                total, largest = total + nodes, max(largest, nodes)
+                if lengths[-1] and self._pairs(lengths[-1] + 1, total, largest) > room:
+                    lengths.append(0)
+                    total = largest = nodes
+                lengths[-1] += 1
+            yield from map(part.select, torch.arange(part.size, device=self.device).split(lengths))
+
+    def most_copies(self, examples: Examples) -> int:
+        """How many copies of the examples a dense model should take at once."""
+        if (room := self._room_for_pairs) == _UNLIMITED:
+            return room
+        largest = int(examples.node_owner.bincount(minlength=1).max())
+        times = room // max(self._pairs(examples.size, examples.graph.num_nodes, largest), 1)
+        return max(times if self.profile.pads else math.isqrt(times), 1)
+
+    def _pairs(self, graphs: int, nodes: int, largest: int) -> int:
+        return graphs * largest**2 if self.profile.pads else nodes**2
+
+    @property
+    def _room_for_pairs(self) -> int:
+        if not self.profile.pair_width or self.internal_batch_size is not None:
+            return _UNLIMITED
+        # A GPU has the arithmetic to waste, and more to lose on each pass.
+        return _PAIR_ELEMENTS * (1 if self.device.type == "cpu" else 64) // self.profile.pair_width
 
     def shrink(self, examples: Examples) -> None:
         """Halve the passes from now on, because these examples ran out of memory."""

@@ -20,6 +20,9 @@ from captum_graph.errors import UnsupportedModelError
 from captum_graph.graph import Field, Schema
 from captum_graph.masking.primitives import METADATA
 
+_ATTENTION = ("multi_head_attention_forward", "scaled_dot_product_attention")
+"""They work on every pair of nodes, but return nothing of that shape."""
+
 
 @dataclass(eq=False)
 class Profile:
@@ -41,6 +44,10 @@ class Profile:
     reads_only: bool
     """Whether it leaves its input features alone."""
     fusing: Fusing
+    pair_width: int
+    """The most values that it computes for every pair of nodes; 0 unless it is such a dense one."""
+    pads: bool = False
+    """Whether those pairs lie within each graph, padded to the largest, and not across them."""
     reach: dict[tuple[int, ...], Reach] = field(default_factory=dict)
     context: dict[tuple[int, ...], Context] = field(default_factory=dict)
     batchable: bool = True
@@ -60,9 +67,10 @@ class Profile:
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, row_counts: set[int]) -> None:
+    def __init__(self, row_counts: set[int], *node_counts: int) -> None:
         super().__init__()
         self.row_counts = row_counts
+        self.pair_widths = {count: 0 for count in node_counts if count > 1}
         self.used: set[int] = set()
         self.widths: set[int] = set()
         self.bytes = 0
@@ -71,7 +79,7 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs := kwargs or {}))
         if func in METADATA:
             return result
         if isinstance(result, (Tensor, tuple)) and func.__name__ not in ("__get__", "size"):
@@ -82,6 +90,13 @@ class _Watcher(TorchFunctionMode):
             self.dtypes.add(result.dtype)
             if result.dim() > 1 and len(result) in self.row_counts and len(result) > 0:
                 self.widths.add(result.numel() // len(result))
+        for count, width in self.pair_widths.items():
+            if dense and result.shape.count(count) > 1:
+                self.pair_widths[count] = max(width, result.numel() // count**2)
+            elif (
+                func.__name__ in _ATTENTION and count in (args or [*kwargs.values()])[0].shape[:-1]
+            ):
+                self.pair_widths[count] = max(width, 1)
         return result
 
 
@@ -89,7 +104,7 @@ class _Watcher(TorchFunctionMode):
 def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
     """Run the model on ``sample``. Returns its profile, and its output."""
     graph = private_copy(sample.graph)
-    watcher = _Watcher(set(graph.node_counts + graph.edge_counts))
+    watcher = _Watcher(set(graph.node_counts + graph.edge_counts), graph.num_nodes)
     with watcher:
         output = runner.call(graph, runner.links(sample))
     rows = runner.rows(output, sample)
@@ -115,6 +130,7 @@ def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
         coarsest=runner.coarsest,
         width=width,
         fusing=fusing,
+        pair_width=watcher.pair_widths.get(graph.num_nodes, 0),
         bytes_per_row=watcher.bytes / max(sample.cost, 1),
         reads_only=all(
             value._version == 0 and torch.equal(value, sample.graph.fields[field])
@@ -123,6 +139,16 @@ def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
         ),
     )
     return profile, output
+
+
+def survey_pairs(runner: Runner, profile: Profile, union: Examples) -> None:
+    """A square on one graph may be a layer as wide as the graph is large. A union settles it."""
+    total, largest = union.graph.num_nodes, int(union.node_owner.bincount().max())
+    with _Watcher(set(), total, largest) as watcher:
+        runner.outputs(union)
+    profile.pads = not watcher.pair_widths[total]
+    if profile.pads and not watcher.pair_widths.get(largest, 1):
+        profile.pair_width = 0
 
 
 def _least_schema(runner: Runner, sample: Examples, expected: Tensor) -> Schema:

@@ -15,7 +15,7 @@ from torch import Tensor
 from captum_graph._engine.checks import MANY_EDGES, chance, deletable
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.runner import Runner
-from captum_graph._engine.survey import Profile
+from captum_graph._engine.survey import Profile, survey_pairs
 from captum_graph.masking.primitives import along
 
 NOT_BATCHED = (
@@ -39,18 +39,24 @@ def check_unions(runner: Runner, profile: Profile, examples: Examples) -> bool:
         [min(examples.size // 4, small), min(3 * examples.size // 4, small + 1)]
     )
     profile.batchable = any(
-        _pair_agrees(runner, examples, order[(places + seed).clamp(max=examples.size - 1)], seed)
+        _pair_agrees(
+            runner, profile, examples, order[(places + seed).clamp(max=examples.size - 1)], seed
+        )
         for seed in range(_PAIRS)
     )
     profile.passed.add(check)
     return profile.batchable
 
 
-def _pair_agrees(runner: Runner, examples: Examples, chosen: Tensor, seed: int) -> bool:
+def _pair_agrees(
+    runner: Runner, profile: Profile, examples: Examples, chosen: Tensor, seed: int
+) -> bool:
     for unlike in (_stunted, _thinned):  # Not every model runs on the first.
         with suppress(Exception):
             pair = unlike(examples.select(chosen), seed)
             alone = torch.cat([runner.outputs(part) for part in pair.split(1, 1)])
+            if profile.pair_width:
+                survey_pairs(runner, profile, pair)
             return runner.agree(runner.outputs(pair), alone)
     return False
 
