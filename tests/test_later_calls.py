@@ -135,6 +135,23 @@ def test_metrics_and_new_explainers_repeat_neither_checks_nor_the_whole_pass():
     assert len(passes_of(model, lambda: check_model(model, graph, index=0))) > 15
 
 
+def test_one_pass_gives_a_gradient_and_checks_its_crop():
+    model, graph = NodeNet(), make_graph(30, 45)
+    method = Saliency(model)
+    first = method.attribute(graph, index=3)
+    assert len(passes_of(model, lambda: assert_close(method.attribute(graph, index=3), first))) == 1
+
+
+def test_buffers_that_have_no_sum():
+    model, graph = GraphNet(), make_graph()
+    model.register_buffer("bounds", torch.tensor([-torch.inf, torch.inf]))
+    model.register_buffer("absent", torch.ones(2, device="meta"))
+    model.register_buffer("narrow", torch.ones(2).to(torch.float8_e4m3fn))
+    method = Saliency(model)
+    method.attribute(graph)
+    assert len(passes_of(model, lambda: method.attribute(graph))) == 1
+
+
 def test_modules_that_a_pass_makes_do_not_count_as_changes():
     net, graph = GraphNet(), make_graph()
     method = Saliency(lambda x, edge_index: nn.Tanh()(net(x, edge_index)))

@@ -66,6 +66,13 @@ class Chunk:
             return self.job.runner.unchanged(self.examples)
 
     @cached_property
+    def differentiable(self) -> tuple[Tensor, Tensor]:
+        """A copy of ``inputs``, and the outputs as a differentiable function of it."""
+        point = self.inputs.clone().requires_grad_()
+        self.examples.remember(outputs := self.model()(point))
+        return point, outputs
+
+    @cached_property
     def dimmed_outputs(self) -> Tensor:
         """``[2, examples, columns]``: the outputs with every variable at 0, and at half."""
         with torch.no_grad():

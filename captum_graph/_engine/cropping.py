@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -28,7 +29,13 @@ NOT_CROPPED = (
 )
 
 
-def crops(job: Job, graph: Graph, types: tuple[int, ...], focus: Tensor) -> Iterator[Examples]:
+Begin = Callable[[Examples], object]
+"""Starts the work on a crop with a pass whose outputs it remembers, which saves the check's own."""
+
+
+def crops(
+    job: Job, graph: Graph, types: tuple[int, ...], focus: Tensor, begin: Begin | None = None
+) -> Iterator[Examples]:
     """The targets in order. When a crop fails its check, it and the rest get more context."""
     profile, done, may_widen = job.profile, 0, True
     while done < focus.shape[1]:
@@ -39,7 +46,7 @@ def crops(job: Job, graph: Graph, types: tuple[int, ...], focus: Tensor) -> Iter
             checks.warn_once(profile, NOT_CROPPED)
         for part in _parts(job, index, focus, done, context):
             try:
-                ran = context is not Context.WHOLE and _runs(job, part)
+                ran = context is not Context.WHOLE and _runs(job, part, begin)
             except torch.cuda.OutOfMemoryError:
                 job.sizing.shrink(part)
                 break
@@ -77,8 +84,11 @@ def _parts(
         yield from job.passes(index.crop(focus[:, chosen], context))
 
 
-def _runs(job: Job, part: Examples) -> bool:
+def _runs(job: Job, part: Examples, begin: Begin | None) -> bool:
     """Whether the model takes the crop, which then remembers its outputs."""
+    if begin is not None:
+        with suppress(Exception):  # If the crop is not to blame, the work meets it again.
+            begin(part)
     try:
         job.runner.unchanged(part)
     except torch.cuda.OutOfMemoryError:

@@ -86,7 +86,7 @@ class Guard:
             self._buffer_values += [
                 (buffer, buffer.detach().clone())
                 for buffer in buffers
-                if type(buffer) is Tensor and buffer.layout is torch.strided
+                if type(buffer) is Tensor and buffer.layout is torch.strided and not buffer.is_meta
             ]
 
     def tensors(self) -> list[Tensor]:
@@ -130,9 +130,6 @@ class Guard:
     def _restore(self) -> None:
         if self._cudnn != torch.backends.cudnn.enabled:
             torch.backends.cudnn.enabled = self._cudnn
-        for buffer, values in reversed(self._buffer_values or ()):
-            if not torch.equal(buffer, values):
-                buffer.data.copy_(values)
         for module in self.modules:
             training, attributes, buffers = self._saved[id(module)]
             state = vars(module)
@@ -144,6 +141,9 @@ class Guard:
                 module._buffers[name] = buffer
             if module.training != training:  # TorchScript keeps it elsewhere.
                 module.training = training
+        for buffer, values in reversed(self._buffer_values or ()):
+            if not torch.equal(buffer, values):
+                buffer.data.copy_(values)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from captum_graph._engine import checks, unions
 from captum_graph._engine.adjacency import Reach
-from captum_graph._engine.cropping import crops
+from captum_graph._engine.cropping import Begin, crops
 from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.focus import Focus, read_focus
 from captum_graph._engine.guard import Guard, guarded
@@ -168,12 +168,14 @@ class Job:
                 self._whole_output = (graph, self.runner.on_copy(graph))
         return self._whole_output[1]
 
-    def map(self, work: Callable[[Examples], Result]) -> Iterator[Result]:
+    def map(
+        self, work: Callable[[Examples], Result], begin: Begin | None = None
+    ) -> Iterator[Result]:
         """``work`` on all the examples in order.
 
         A part is done again in smaller ones if it runs out of memory, or fails its spot check.
         """
-        for part in self.examples():
+        for part in self.examples(begin):
             pending = [part]
             while pending:
                 examples = pending.pop()
@@ -225,11 +227,11 @@ class Job:
             return None
         return sum(block.num_graphs for block in self.blocks())
 
-    def examples(self) -> Iterator[Examples]:
+    def examples(self, begin: Begin | None = None) -> Iterator[Examples]:
         """All the examples in order, a pass's worth at a time."""
         if self.focus is not None:
             total: int | None = self.focus.nodes.shape[1]
-            stream = crops(self, self.sample, self.focus.types, self.focus.nodes)
+            stream = crops(self, self.sample, self.focus.types, self.focus.nodes, begin)
         else:
             total = self.sample.num_graphs if self.inputs.single else self.inputs.expected_graphs
             stream = (part for block in self.blocks() for part in self.passes(self.graphs(block)))

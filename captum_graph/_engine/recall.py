@@ -29,6 +29,7 @@ _PER_MODEL = 4
 _SMALL = 2**13
 """The most nodes and edges in a witness."""
 
+_SUMMABLE = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _SUMMED = 2**20
 """Of a larger weight, only so many values are read."""
 
@@ -84,12 +85,16 @@ def _stamp(guard: Guard, visible: int) -> list[Any]:
     """
     tensors, parts = sorted(guard.tensors(), key=id), guard.modules[:visible]
     # Fused optimisers, and writes to ``.data``, leave a tensor's version as it was.
-    sums = [_sum(t) for t in tensors if t.is_floating_point() and t.layout is torch.strided]
+    sums = [
+        _sum(t)
+        for t in tensors
+        if t.dtype in _SUMMABLE and t.layout is torch.strided and not t.is_meta
+    ]
     return [
         [*map(id, parts), *map(id, tensors)],
         guard.settings(parts),
         [tensor._version for tensor in tensors if not tensor.is_inference()],
-        torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else None,
+        torch.stack([s.to(sums[0].device) for s in sums]).nan_to_num().tolist() if sums else None,
     ]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from captum_graph._engine.chunk import Chunk
 from captum_graph._engine.examples import Examples
-from captum_graph._engine.job import open_job
+from captum_graph._engine.job import Job, open_job
 from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.results import Results
 from captum_graph._engine.runner import Level, Masking
@@ -51,6 +51,9 @@ class GraphAttribution(Attribution):
 
     single_pass: ClassVar[bool] = False
     """Whether the work is so short that validating all inputs first would not pay."""
+
+    one_gradient: ClassVar[bool] = False
+    """Whether it starts with ``chunk.differentiable``, a pass that can then check a crop too."""
 
     attributable: ClassVar[tuple[Wrt, ...]] = ("edges", "nodes", "node_features", "edge_features")
 
@@ -108,17 +111,34 @@ class GraphAttribution(Attribution):
                     targets.check_count(count)
                 results = Results(job, kinds, targets.all or rows is not None, count)
 
-                def score(examples: Examples) -> tuple[Variables, Tensor]:
-                    chunk = Chunk(job, examples, kinds, targets, results.count)
-                    results.check_room(chunk.variables)
-                    return chunk.variables, self._checked(explain(chunk))
-
-                for variables, scores in job.map(score):
+                for variables, scores in self._scores(explain, job, kinds, targets, results):
                     results.add(variables, scores, self.additive)
                 if job.runner.level != "rows":
                     targets.check_count(results.count)
                 finished = results.finish()
         return tuple(finished) if isinstance(wrt, (tuple, list)) else finished[0]
+
+    def _scores(
+        self, explain: Explain, job: Job, wrt: Sequence[Wrt], targets: Targets, results: Results
+    ) -> Iterator[tuple[Variables, Tensor]]:
+        begun: list[Chunk] = []
+
+        def chunk_of(examples: Examples) -> Chunk:
+            if begun and (chunk := begun.pop()).examples is examples:
+                return chunk
+            chunk = Chunk(job, examples, wrt, targets, results.count)
+            results.check_room(chunk.variables)
+            return chunk
+
+        def begin(examples: Examples) -> object:
+            begun.append(chunk := chunk_of(examples))
+            return chunk.differentiable
+
+        def score(examples: Examples) -> tuple[Variables, Tensor]:
+            chunk = chunk_of(examples)
+            return chunk.variables, self._checked(explain(chunk))
+
+        return job.map(score, begin if self.one_gradient else None)
 
     def _attribute_masks(
         self, explain: Explain, request: Request, targets: Targets, wrt: WrtArgument

@@ -22,7 +22,7 @@ class GuidedBackprop(PlainAttribution):
         >>> scores = GuidedBackprop(model).attribute(graph, target=1)
     """
 
-    single_pass = True
+    single_pass = one_gradient = True
 
     def _explain(self, chunk: Chunk) -> Tensor:
         return gradients_at_inputs(chunk, _guided_relus)

@@ -16,7 +16,7 @@ class InputXGradient(PlainAttribution):
         >>> scores = InputXGradient(model).attribute(graph, target=1, wrt="node_features")
     """
 
-    single_pass = True
+    single_pass = one_gradient = True
 
     @property
     def multiplies_by_inputs(self) -> bool:

@@ -19,9 +19,7 @@ def gradients_at_inputs(
     chunk: Chunk, around: Callable[[Tensor], AbstractContextManager] = nullcontext
 ) -> Tensor:
     """``[goals, variables]``, from one forward pass. Backward passes run in ``around(outputs)``."""
-    point = chunk.inputs.clone().requires_grad_()
-    outputs = chunk.model()(point)
-    chunk.examples.remember(outputs)
+    point, outputs = chunk.differentiable
     goals = chunk.goals(outputs)
     with around(outputs):
         return torch.stack([chunk.gradient(goal(outputs), point, len(goals) > 1) for goal in goals])
@@ -34,7 +32,7 @@ class Saliency(GraphAttribution):
         >>> scores = Saliency(model).attribute(graph, target=1, abs=False)
     """
 
-    single_pass = True
+    single_pass = one_gradient = True
 
     @log_usage()
     def attribute(
