@@ -1,6 +1,6 @@
-"""Every method, fit and metric, on both backends and six kinds of input, with peak memory.
+"""Every method, fit and metric, on both backends and seven kinds of input, with peak memory.
 
-One small graph or node is timed from its second call. All else includes making the explainer, its
+One small graph or node is timed from its third call. All else includes making the explainer, its
 self-checks, and the batching.
 """
 
@@ -11,6 +11,8 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch_geometric.data import Data
+from torch_geometric.utils import to_undirected
 
 from benchmarks import batched_peers, data, models, twins
 from benchmarks.record import best_time, markdown, peak_growth
@@ -24,6 +26,7 @@ SCENES = (
     "8 DD graphs",
     "118 DD graphs",
     "1 Cora node",
+    "1 of 170,000 nodes",
 )
 METHODS = attr.__all__
 LEARNED = [name for name in METHODS if hasattr(getattr(attr, name), "fit")]
@@ -69,6 +72,10 @@ def scene(name, backend):
     if "Cora" in name:
         model, _, graph = models.node_classifier("Cora", "GCN")
         return Scene(model, graph, torch.randperm(graph.num_nodes)[: int(name.split()[0])])
+    if "170,000" in name:  # As large as ogbn-arxiv.
+        edges = to_undirected(torch.randint(170_000, (2, 1_100_000)))
+        graph = Data(x=torch.randn(170_000, 128), edge_index=edges)
+        return Scene(models.NodeModel("GCN", 128, 64, 40).eval(), graph, torch.tensor([0]))
     if "DD" in name:  # Weights do not affect time.
         graphs = data.tu("DD")[:: 10 if "118" in name else 150]
         return Scene(models.GraphModel("GCN", graphs[0].num_features).eval(), graphs)
@@ -170,7 +177,7 @@ def peer_time(run):
 def jobs_on(name):
     if name == "118 DD graphs":  # Eight are enough for the longer jobs.
         return SHORT
-    if name == "1 Cora node":
+    if name in ("1 Cora node", "1 of 170,000 nodes"):
         return ["TAGE", "GNNExplainer", "IntegratedGradients", "Occlusion", "Saliency", "fidelity"]
     if name == "1 molecule":
         return [job for job in JOBS if not job.endswith(".fit")]

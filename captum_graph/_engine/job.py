@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -179,17 +179,18 @@ class Job:
             pending = [part]
             while pending:
                 examples = pending.pop()
-                try:
-                    result = work(examples)
-                    sound = unions.spot_check_union(self.runner, self.profile, examples)
-                except torch.cuda.OutOfMemoryError:
-                    sound = None
-                if sound:
+                result = self._attempt(work, examples)
+                if result is not None:
                     yield result
-                    continue
-                if sound is None:
-                    self.sizing.shrink(examples)
-                pending += reversed(list(self.passes(examples)))
+                else:
+                    pending += reversed(list(self.passes(examples)))
+
+    def _attempt(self, work: Callable[[Examples], Result], examples: Examples) -> Result | None:
+        with suppress(torch.cuda.OutOfMemoryError):
+            result = work(examples)
+            return result if unions.spot_check_union(self.runner, self.profile, examples) else None
+        self.sizing.shrink(examples)
+        return None
 
     def copies(self, examples: Examples, wanted: int, budget: int | None = None) -> int:
         """How many copies of these examples should share a pass."""

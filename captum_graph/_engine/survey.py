@@ -79,7 +79,7 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        result = func(*args, **(kwargs := kwargs or {}))
+        result = func(*args, **(kwargs or {}))
         if func in METADATA:
             return result
         if isinstance(result, (Tensor, tuple)) and func.__name__ not in ("__get__", "size"):
@@ -90,12 +90,11 @@ class _Watcher(TorchFunctionMode):
             self.dtypes.add(result.dtype)
             if result.dim() > 1 and len(result) in self.row_counts and len(result) > 0:
                 self.widths.add(result.numel() // len(result))
+        queries = leaves((args, kwargs))[0].shape[:-1] if func.__name__ in _ATTENTION else ()
         for count, width in self.pair_widths.items():
             if dense and result.shape.count(count) > 1:
                 self.pair_widths[count] = max(width, result.numel() // count**2)
-            elif (
-                func.__name__ in _ATTENTION and count in (args or [*kwargs.values()])[0].shape[:-1]
-            ):
+            elif count in queries:
                 self.pair_widths[count] = max(width, 1)
         return result
 
@@ -146,7 +145,7 @@ def survey_pairs(runner: Runner, profile: Profile, union: Examples) -> None:
     total, largest = union.graph.num_nodes, int(union.node_owner.bincount().max())
     with _Watcher(set(), total, largest) as watcher:
         runner.outputs(union)
-    profile.pads = not watcher.pair_widths[total]
+    profile.pads = not watcher.pair_widths.get(total)
     if profile.pads and not watcher.pair_widths.get(largest, 1):
         profile.pair_width = 0
 
