@@ -16,13 +16,7 @@ from torch_geometric.utils import degree
 from captum_graph import MaskedModel
 from captum_graph._engine import runner
 from captum_graph._replay import deferred, product, tape
-from captum_graph.attr import (
-    DeepLift,
-    GNNExplainer,
-    GradCam,
-    IntegratedGradients,
-    Saliency,
-)
+from captum_graph.attr import DeepLift, GNNExplainer, GradCam, IntegratedGradients, Saliency
 from captum_graph.errors import TooLargeError, UnsupportedModelError
 from captum_graph.extending import PlainAttribution
 from captum_graph.masking import EdgeMasks

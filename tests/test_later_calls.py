@@ -19,7 +19,7 @@ from captum_graph.metrics import fidelity
 from captum_graph.testing import check_model
 from helpers import FEATURES as D
 from helpers import random_edges
-from zoo import METHODS, GraphNet, NodeNet, explainer, make_dataset, make_graph
+from zoo import METHODS, GraphNet, NodeNet, explainer, make_dataset, make_graph, path
 
 TASK = {"task": "multiclass"}
 FORTH, BACK = ("a", "to", "b"), ("b", "to", "a")
@@ -142,6 +142,13 @@ def test_one_pass_gives_a_gradient_and_checks_its_crop():
     assert len(passes_of(model, lambda: assert_close(method.attribute(graph, index=3), first))) == 1
 
 
+def test_switching_to_train_mode_does_not_count_as_a_change():
+    model, graph = GraphNet().eval(), make_graph()
+    method = Saliency(model)
+    method.attribute(graph)
+    assert len(passes_of(model.train(), lambda: method.attribute(graph))) == 1
+
+
 def test_buffers_that_have_no_sum():
     model, graph = GraphNet(), make_graph()
     model.register_buffer("bounds", torch.tensor([-torch.inf, torch.inf]))
@@ -179,16 +186,10 @@ def test_history_shows_in_no_score(method, level):
     assert_close(later, [first, first], atol=0, rtol=0)
 
 
-def line(nodes=30):
-    steps = torch.arange(nodes - 1)
-    edges = torch.stack([steps, steps + 1])
-    return Data(x=torch.randn(nodes, D), edge_index=torch.cat([edges, edges.flip(0)], 1))
-
-
 EDITS = {
     "near features": lambda graph: graph.x.numpy().__setitem__(11, 3.0),
     "features beyond the reach": lambda graph: graph.x.numpy().__setitem__(13, 3.0),
-    "edges": lambda graph: graph.edge_index.numpy().__setitem__((0, 9), 25),
+    "edges": lambda graph: graph.edge_index.numpy().__setitem__((0, 18), 25),
     "edge order": lambda graph: graph.edge_index.data.copy_(graph.edge_index.flip(1)),
 }
 """None of them changes a tensor's version."""
@@ -197,7 +198,7 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("method", ["Saliency", "GradCam", "TAGE", "PGExplainer"])
 def test_a_graph_that_is_edited_between_calls(method, edit):
-    model, graph = NodeNet("SAGE"), line()
+    model, graph = NodeNet("SAGE"), path(30)
     attribute, fresh = (explainer(method, m, graph, "node") for m in (model, deepcopy(model)))
     for node in (4, 5, 10):
         attribute(graph, index=node)
@@ -207,14 +208,14 @@ def test_a_graph_that_is_edited_between_calls(method, edit):
 
 @pytest.mark.parametrize("method", ["GradCam", "TAGE", "PGExplainer"])
 def test_embeddings_are_kept_from_the_second_call(method):
-    model, graph = NodeNet(), line()
+    model, graph = NodeNet(), path(30)
     attribute = explainer(method, model, graph, "node")
     first, _ = attribute(graph, index=4), attribute(graph, index=5)
     assert max(passes_of(model, lambda: assert_close(attribute(graph, index=4), first))) < 30
 
 
 def test_kept_embeddings_follow_a_change_that_no_stamp_sees():
-    net, graph, scale = NodeNet(), line(), [1.0]
+    net, graph, scale = NodeNet(), path(30), [1.0]
 
     def model(x, edge_index):
         return net(x * scale[0], edge_index)

@@ -21,7 +21,7 @@ from captum_graph.metrics import fidelity
 from captum_graph.testing import graphs
 from helpers import FEATURES as D
 from helpers import dense
-from zoo import LAYERS, METHODS, ON_ENCODERS, NodeNet, explainer, make_dataset, make_graph
+from zoo import LAYERS, METHODS, ON_ENCODERS, NodeNet, explainer, make_dataset, make_graph, path
 
 CLOSE = {"atol": 1e-6, "rtol": 0}
 pytestmark = pytest.mark.filterwarnings("ignore:the model's output does not depend")
@@ -51,11 +51,6 @@ MODELS = {name: (layer, 2, 2) for name, layer in LAYERS.items()} | {
 def node_model(name):
     layer, depth, hops = MODELS[name]
     return NodeNet(layer, depth=depth).eval(), hops
-
-
-def path(nodes):
-    steps = torch.arange(nodes - 1)
-    return Data(x=torch.randn(nodes, D), edge_index=to_undirected(torch.stack([steps, steps + 1])))
 
 
 def in_reach(graph, nodes, hops):

@@ -6,6 +6,7 @@ import torch
 import torch_geometric.nn as gnn
 from torch import nn
 from torch_geometric.data import Data
+from torch_geometric.utils import to_undirected
 
 from captum_graph import attr
 from helpers import FEATURES as D
@@ -45,6 +46,11 @@ class GraphNet(nn.Module):
 def make_graph(nodes=9, edges=14, seed=0, kind="undirected"):
     x = torch.randn(nodes, D, generator=torch.Generator().manual_seed(seed))
     return Data(x=x, edge_index=random_edges(nodes, edges, seed, kind))
+
+
+def path(nodes):
+    steps = torch.arange(nodes - 1)
+    return Data(x=torch.randn(nodes, D), edge_index=to_undirected(torch.stack([steps, steps + 1])))
 
 
 def make_dataset(count=6):

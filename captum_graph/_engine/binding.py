@@ -15,8 +15,8 @@ from captum_graph.backend import Backend, Getter
 from captum_graph.errors import BindingError
 from captum_graph.graph import Schema
 
+IMMUTABLE = frozenset({bool, int, float, str, type(None), type(...)})
 _LINKS = "edge_label_index"
-_IMMUTABLE = (bool, int, float, str, type(None), type(...))
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -51,7 +51,7 @@ class Binding:
     @property
     def key(self) -> tuple | None:
         """Equal if the model is called alike; ``None`` if an argument could change unseen."""
-        plain = all(type(value) in _IMMUTABLE for value in self.extra)
+        plain = all(type(value) in IMMUTABLE for value in self.extra)
         return tuple((type(value), value) for value in self.extra) if plain else None
 
     def arguments(self, native: Any, links: Tensor | None) -> tuple[list[Any], dict[str, Any]]:

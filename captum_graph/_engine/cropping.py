@@ -37,11 +37,12 @@ def crops(
     job: Job, graph: Graph, types: tuple[int, ...], focus: Tensor, begin: Begin | None = None
 ) -> Iterator[Examples]:
     """The targets in order. When a crop fails its check, it and the rest get more context."""
-    profile, done, may_widen = job.profile, 0, True
+    profile, done, may_widen, index = job.profile, 0, True, None
     while done < focus.shape[1]:
         reach, context = job.reach(graph, types), profile.context[types]
-        whole = _Whole(job, graph, types, focus, visit(job, graph, reach))
-        index = Neighbourhoods(graph, types, reach, whole.visit.adjacency)
+        if index is None or index.reach != reach:
+            whole = _Whole(job, graph, types, focus, visit(job, graph, reach))
+            index = Neighbourhoods(graph, types, reach, whole.visit.adjacency)
         if context is Context.WHOLE and not job.subject.every_edge:
             checks.warn_once(profile, NOT_CROPPED)
         for part in _parts(job, index, focus, done, context):

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from captum_graph._engine.binding import IMMUTABLE
 from captum_graph.masking.indexing import visible_indexing
 
 # Modules and the global generator are shared, so two threads take turns.
 _TURN = threading.RLock()
 _ON_CUDNN = (nn.RNNBase, nn.Conv1d, nn.Conv2d)
-_PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
 def reachable_modules(value: Any, depth: int = 4) -> list[nn.Module]:
@@ -62,9 +62,8 @@ class Guard:
                 continue
             new = [module for module in root.modules() if id(module) not in self._saved]
             for module in new:
-                attributes = dict(vars(module))
-                attributes.pop("training", None)
-                self._saved[id(module)] = module.training, attributes, dict(module._buffers.items())
+                state = (module.training, dict(vars(module)), dict(module._buffers.items()))
+                self._saved[id(module)] = state
             self.modules += new
             self._copy_buffers(new)
             # cuDNN has no backward pass for an RNN in eval mode, and rounds to TF32 unasked.
@@ -100,8 +99,8 @@ class Guard:
         return [
             value
             for module in modules
-            for value in self._saved[id(module)][1].values()
-            if type(value) in _PLAIN
+            for name, value in self._saved[id(module)][1].items()
+            if type(value) in IMMUTABLE and name != "training"
         ]
 
     def override_with(self, overrides: Callable[[nn.Module], dict[str, Any]]) -> None:
@@ -134,9 +133,8 @@ class Guard:
             training, attributes, buffers = self._saved[id(module)]
             state = vars(module)
             state.update(attributes)
-            if len(state) > len(attributes) + ("training" in state):
-                for name in state.keys() - attributes.keys() - {"training"}:
-                    del state[name]
+            for name in state.keys() - attributes.keys() if len(state) > len(attributes) else ():
+                del state[name]
             for name, buffer in buffers.items():
                 module._buffers[name] = buffer
             if module.training != training:  # TorchScript keeps it elsewhere.

@@ -27,16 +27,21 @@ class Context(IntEnum):
 
 
 class Neighbourhoods:
-    """The neighbourhoods in one graph.
+    """The neighbourhoods in one graph. Without an ``adjacency``, no edges are tied.
 
     Pairs of an example and a node or edge are kept as sorted keys ``example * total + id``.
     """
 
     def __init__(
-        self, graph: Graph, focus_types: tuple[int, ...], reach: Reach, adjacency: Adjacency
+        self,
+        graph: Graph,
+        focus_types: tuple[int, ...],
+        reach: Reach,
+        adjacency: Adjacency | None = None,
     ) -> None:
         self.graph, self.focus_types, self.reach = graph, focus_types, reach
-        self._adjacency, self._partner = adjacency, adjacency.partner
+        self._adjacency = adjacency or Adjacency(graph, reach, undirected=False)
+        self._partner = self._adjacency.partner
         self._node_total, self._edge_total = graph.num_nodes, max(graph.num_edges, 1)
 
     def costs(self, focus: Tensor, context: Context) -> Tensor:

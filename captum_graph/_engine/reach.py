@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from captum_graph._engine.adjacency import Adjacency, Reach
+from captum_graph._engine.adjacency import Reach
 from captum_graph._engine.checks import chance, deletable
 from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.neighbourhoods import Context, Neighbourhoods
@@ -171,9 +171,7 @@ def _measure(runner: Runner, ladder: Ladder, focus_types: tuple[int, ...]) -> tu
     if hops >= ladder.depth:
         return Reach(None, dead_relations=dead), Context.WHOLE
     reach = Reach(hops, receivers, dead)
-    neighbourhoods = Neighbourhoods(
-        graph, focus_types, reach, Adjacency(graph, reach, undirected=False)
-    )
+    neighbourhoods = Neighbourhoods(graph, focus_types, reach)
     contexts = [Context.STAND_INS, Context.RIM]
     if not is_coarse(expected, runner.coarsest):  # Which would hide wrong degrees at the rim.
         contexts.insert(0, Context.NONE)

@@ -106,7 +106,7 @@ class Viewer:
     """Makes views for one job."""
 
     def __init__(self, job: Job, sources: Sources) -> None:
-        self.job, self.sources, self.taps = job, sources, sources.taps
+        self.job, self.sources = job, sources
         self._whole: tuple[Graph, Embeddings] | None = None
 
     @classmethod
@@ -136,9 +136,10 @@ class Viewer:
 
         ends, rows, flows = explained(graph.ends), None, None
         if examples.focus is None:
-            with tapping(self.job.runner, self.taps, graph) as tapped:
+            taps = self.sources.taps
+            with tapping(self.job.runner, taps, graph) as tapped:
                 examples.remember(self.job.runner.outputs(examples))
-            table = stack_types(graph, [(tap.node_type, tapped[tap]) for tap in self.taps])
+            table = stack_types(graph, [(tap.node_type, tapped[tap]) for tap in taps])
             context = chunk.outputs if self.sources.output else chunk.outputs[:, :0]
             degrees = graph.in_degrees
         else:

@@ -26,7 +26,7 @@ class GradCam(LayerAttribution):
 
     def _explain(self, chunk: Chunk) -> Tensor:
         examples, viewer = chunk.examples, Viewer.of(chunk.job, self.layer)
-        graph, taps = examples.graph, viewer.taps
+        graph, taps = examples.graph, viewer.sources.taps
         with tapping(chunk.job.runner, taps, graph) as tapped:
             examples.remember(outputs := chunk.job.runner.outputs(examples))
         features = stack_types(graph, [(tap.node_type, tapped[tap]) for tap in taps])

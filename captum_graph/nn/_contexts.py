@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from captum_graph._engine.adjacency import Adjacency, Reach
+from captum_graph._engine.adjacency import Reach
 from captum_graph._engine.neighbourhoods import Context, Neighbourhoods
 from captum_graph.graph import Graph
 
@@ -34,8 +34,7 @@ class Contexts(NamedTuple):
 
 def draw_contexts(graph: Graph, hops: int) -> Contexts | None:
     """Rings around random nodes, or ``None`` if fewer than two of them have any."""
-    reach = Reach(hops + _WIDTH, (0, 1))
-    index = Neighbourhoods(graph, (0,), reach, Adjacency(graph, reach, undirected=False))
+    index = Neighbourhoods(graph, (0,), Reach(hops + _WIDTH, (0, 1)))
     centres = torch.randperm(graph.num_nodes, device=graph.device)
     centres = centres[: min(max(graph.num_nodes // _NODES_PER_CENTRE, 16), 512)]
     own_size = 4 * graph.node_graph.bincount()[graph.node_graph[centres]]
