@@ -9,7 +9,8 @@ from torch.testing import assert_close
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.utils import degree
 
-from captum_graph.attr import GNNExplainer, IntegratedGradients, Occlusion, Saliency
+from captum_graph import MaskedModel
+from captum_graph.attr import GNNExplainer, IntegratedGradients, Occlusion, PGExplainer, Saliency
 from captum_graph.errors import InputError, UnsupportedModelError
 from helpers import FEATURES as D
 from zoo import make_graph
@@ -210,3 +211,58 @@ def test_weights_that_only_later_graphs_have():
 
     with pytest.raises(InputError, match="'edge_weight', which the first one lacks"):
         Saliency(model).attribute(dataset)
+
+
+class Switching(nn.Module):
+    """Past some size, or by an option, it aggregates in a way that masks cannot follow."""
+
+    def __init__(self):
+        super().__init__()
+        self.options = {"from": 24}
+        self.layer = gnn.GraphConv(D, 64)
+
+    def forward(self, x, edge_index, batch):
+        sums = self.layer(x, edge_index).tanh()
+        large = batch.bincount() >= self.options["from"]
+        if large.any():
+            unfollowed = torch.tensor(edge_index.tolist(), dtype=torch.long)
+            sums = sums + total(sums, unfollowed) * large[batch, None]
+        return gnn.global_add_pool(sums, batch)
+
+
+def large_last():
+    return [ring(12 + number % 11) for number in range(60)] + [ring(24, hub=True)]
+
+
+@pytest.mark.parametrize("internal_batch_size", [None, 1, 16])
+def test_edges_that_only_a_later_graph_hides_from_masks(internal_batch_size):
+    model, dataset = Switching(), large_last()
+    size = {"internal_batch_size": internal_batch_size}
+    scores = Occlusion(model, undirected=False).attribute(dataset, 0, **size)
+    for graph, own in zip(dataset[-2:], scores[-2:]):
+        batch = torch.zeros(graph.num_nodes, dtype=torch.long)
+        expected = drops(lambda e, x=graph.x, b=batch: model(x, e, b)[0, 0], graph.edge_index)
+        assert_close(own, expected, atol=1e-4, rtol=1e-4)
+    method = Saliency(model)
+    with pytest.raises(UnsupportedModelError, match="cannot follow"):
+        method.attribute(dataset, 0, **size)
+    assert len(method.attribute(dataset[:-1], 0, **size)) == 60
+
+
+def test_an_option_that_hides_edges_from_masks_after_the_checks():
+    model, graph = Switching(), ring(12)
+    method, masked = Saliency(model), MaskedModel(model, graph)
+    method.attribute(graph, 0)
+    model.options["from"] = 0
+    with pytest.raises(UnsupportedModelError, match="cannot follow"):
+        method.attribute(graph, 0)
+    with pytest.raises(UnsupportedModelError, match="cannot follow"):
+        masked(torch.ones(1, graph.num_edges))
+
+
+def test_no_explainer_is_fitted_on_masks_that_a_later_graph_hides_from():
+    method = PGExplainer(Switching(), task="multiclass", steps=64, batch_size=4)
+    Saliency(method.forward_func).attribute(large_last()[:-1], 0)
+    with pytest.raises(UnsupportedModelError, match="cannot follow"):
+        method.fit(large_last())
+    assert method.network is None

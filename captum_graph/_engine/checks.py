@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from captum_graph._engine.examples import Examples
-from captum_graph._engine.runner import Masking, Runner
+from captum_graph._engine.runner import Masking, Route, Runner
 from captum_graph._engine.survey import Profile
 from captum_graph._ragged import starts_of
 from captum_graph.errors import CaptumGraphWarning, SlowPathWarning, UnsupportedModelError
@@ -48,7 +48,6 @@ def deletable(examples: Examples, rate: float | Tensor, seed: int) -> Tensor:
     return (draws < rate) & (examples.edge_place >= 0)
 
 
-@torch.no_grad()
 def check_masks(runner: Runner, profile: Profile, examples: Examples, masking: Masking) -> None:
     """Raise unless a 0/1 mask equals deletion. Runs again when a new kind of edge turns up."""
     if examples.num_units == 0:
@@ -59,13 +58,21 @@ def check_masks(runner: Runner, profile: Profile, examples: Examples, masking: M
     if not traits:
         return
     examples = _witnesses(examples, [edge for shown in traits.values() for edge in shown])
-    problem, conclusive = _compare_with_deletion(runner, profile, examples)
+    if prove_masks(runner, profile, examples, masking):
+        profile.passed.update(traits)
+
+
+@torch.no_grad()
+def prove_masks(runner: Runner, profile: Profile, examples: Examples, masking: Masking) -> bool:
+    """The same on just these examples. Returns whether they were conclusive."""
+    problem, conclusive, route = _compare_with_deletion(runner, profile, examples)
     if problem and masking == "message" and _messages_are_covered(runner, profile, examples):
-        problem = None
+        problem, route = None, runner.route
     if problem:
         raise UnsupportedModelError(f"{problem}. {_INSTEAD}")
     if conclusive:
-        profile.passed.update(traits)
+        profile.checked_routes |= route
+    return conclusive
 
 
 def _traits(examples: Examples) -> dict[str, list[int]]:
@@ -100,6 +107,7 @@ class _Verdict(NamedTuple):
     problem: str | None
     conclusive: bool = True
     """``False`` if no deletion changed the output, as when it is saturated."""
+    route: Route = frozenset()
 
 
 def _compare_with_deletion(runner: Runner, profile: Profile, examples: Examples) -> _Verdict:
@@ -122,7 +130,7 @@ def _run_trials(
     runner: Runner, profile: Profile, examples: Examples, trials: int, scale: Tensor | None
 ) -> _Verdict:
     rates = examples.graph.ends.new_tensor(_DELETION_RATES, dtype=torch.float32)
-    failure, compared, moved = None, False, scale is None
+    failure, compared, moved, route = None, False, scale is None, Route()
     for seed in range(trials):
         deleted = deletable(examples, rates[(examples.edge_owner + seed) % len(rates)], seed)
         try:
@@ -146,12 +154,12 @@ def _run_trials(
                 "through neighbours (median, LSTM), a reduction over all edges at once, and "
                 "TorchScript or compiled operators"
             )
-        compared = compared or bool(deleted.any())
+        compared, route = compared or bool(deleted.any()), route | runner.route
         if scale is not None and not moved:
             moved = not runner.agree(expected, scale.repeat(len(expected) // len(scale), 1))
     if failure is not None and not compared:
         raise deletion_error(failure) from failure
-    return _Verdict(None, moved)
+    return _Verdict(None, moved, route)
 
 
 def deletion_error(cause: Exception) -> UnsupportedModelError:

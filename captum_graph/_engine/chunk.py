@@ -140,6 +140,8 @@ class Chunk:
         job, in_torch = self.job, False
         if "edges" not in self.variables.wrt:
             in_torch = repeated and checks.check_kernels(job.runner, job.profile, self.examples)
+        elif job.routes.refusal is not None:
+            raise job.routes.refusal
         elif not self._masks_checked:
             checks.check_masks(job.runner, job.profile, self.examples, job.subject.masking)
             self._masks_checked = True

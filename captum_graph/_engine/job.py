@@ -27,6 +27,7 @@ from captum_graph._engine.neighbourhoods import Context
 from captum_graph._engine.reach import measure_reach, on_whole_graph, reach_holds
 from captum_graph._engine.recall import profile_of
 from captum_graph._engine.request import Request, Subject
+from captum_graph._engine.routes import Routes
 from captum_graph._engine.runner import Level, Runner
 from captum_graph._engine.sizing import Sizing
 from captum_graph._engine.ties import find_partners, number_units
@@ -72,7 +73,8 @@ def open_job(
             with torch.no_grad():
                 rows = len(runner.outputs(on_whole_graph(sample, None, ())))
             runner.level = "graph" if rows == sample.num_graphs else "rows"
-        yield Job(subject, request, inputs, runner, sample)
+        yield (job := Job(subject, request, inputs, runner, sample))
+        job.routes.check()
 
 
 def _worth_as_sample(graph: Graph) -> tuple[int, ...]:
@@ -125,6 +127,7 @@ class Job:
         )
         runner.reads_only, runner.fusing = self.profile.reads_only, self.profile.fusing
         runner.coarsest = self.profile.coarsest
+        self.routes = Routes(runner, self.profile, subject.masking)
 
     @property
     def weights(self) -> list[Tensor]:
@@ -173,7 +176,8 @@ class Job:
     ) -> Iterator[Result]:
         """``work`` on all the examples in order.
 
-        A part is done again in smaller ones if it runs out of memory, or fails its spot check.
+        A part is done again in smaller ones if it runs out of memory or fails its spot check, and
+        without masks if they fail on it.
         """
         for part in self.examples(begin):
             pending = [part]
@@ -188,7 +192,8 @@ class Job:
     def _attempt(self, work: Callable[[Examples], Result], examples: Examples) -> Result | None:
         with suppress(torch.cuda.OutOfMemoryError):
             result = work(examples)
-            return result if unions.spot_check_union(self.runner, self.profile, examples) else None
+            batchable = unions.spot_check_union(self.runner, self.profile, examples)
+            return result if self.routes.hold() and batchable else None
         self.sizing.shrink(examples)
         return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -27,6 +28,9 @@ Level = Literal["graph", "node", "link", "rows"]
 """What the model returns a row for. ``"rows"`` is Captum's way: whatever comes, summed."""
 
 Masking = Literal["delete", "message"]
+
+Route = frozenset[tuple[str, str]]
+"""Which torch function followed which in a pass. A branch that the model takes shows in it."""
 
 _CONTIGUOUS = torch.contiguous_format
 """Torch's scatters are several times slower on an ``edge_index`` transposed from pairs."""
@@ -71,6 +75,8 @@ class Runner:
     coarsest: torch.dtype = torch.float64
     passes: int = 0
     """How often the model has been called. Hooks tell by it that a pass has started again."""
+    route: Route = frozenset()
+    """Of the last pass under masks."""
 
     def call(
         self,
@@ -97,7 +103,12 @@ class Runner:
             args, kwargs = self.binding.arguments(native, links)
             if gates is not None:
                 stack.enter_context(gates)
-            return as_logits(self.task, lambda: self.model(*args, **kwargs))
+            if masks is not None:
+                masks.calls.clear()
+            output = as_logits(self.task, lambda: self.model(*args, **kwargs))
+        if masks is not None:
+            self.route = frozenset(pairwise(masks.calls))
+        return output
 
     def on_copy(
         self,

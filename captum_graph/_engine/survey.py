@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from captum_graph._engine.adjacency import Reach
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.neighbourhoods import Context
-from captum_graph._engine.runner import Fusing, RowPerNodeError, Runner, private_copy
+from captum_graph._engine.runner import Fusing, Route, RowPerNodeError, Runner, private_copy
 from captum_graph._replay.deferred import FEATURE_WIDTH
 from captum_graph._replay.tape import leaves
 from captum_graph.errors import UnsupportedModelError
@@ -58,6 +58,8 @@ class Profile:
     """The variables per example from which computing only what each one reaches may pay."""
     passed: set[str] = field(default_factory=set)
     """The checks that need not run again."""
+    checked_routes: Route = frozenset()
+    """Where in the model masks were shown to equal deletion."""
     warned: set[str] = field(default_factory=set)
     codes: dict[Field, Tensor] | None = None
     stamp: Any = None

@@ -223,9 +223,12 @@ class Variables:
                     fields[field] = _update(old, piece, new, ~codes).view(original.shape)
         if mask is None and in_torch and point.requires_grad:
             mask, masking = point.new_ones(graph.num_edges), "message"
-        return self.job.runner.outputs(
+        outputs = self.job.runner.outputs(
             self.examples, mask, masking, fields=fields, gates=gates, sanitise=sanitise
         )
+        if "edges" in self.wrt:
+            self.job.routes.note(self.examples)
+        return outputs
 
     @property
     def _codes(self) -> dict[Field, Tensor]:

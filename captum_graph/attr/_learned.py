@@ -103,6 +103,7 @@ class LearnedAttribution(GraphAttribution):
                     network = self._build(sizes)
                 network.to(job.sample.device, _working_dtype(job))
                 self._train(network, course, viewer)
+                job.routes.check()
                 self.network, self._sizes = network.requires_grad_(False), sizes
                 self._verified_stamp = job.profile.stamp
                 self._fingerprint = storage.fingerprint(job.weights)

@@ -103,6 +103,7 @@ class EdgeMasks(MaskState, TorchFunctionMode):
         if func in METADATA:
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs, name = kwargs or {}, func.__name__
+        self.calls.append(name)
         for value in args[:2] if self.holds_stand_ins else ():
             note = self.noted(value) if id(value) in self._notes else None
             if note is not None and note.kind is Kind.SPARSE:

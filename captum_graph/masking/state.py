@@ -68,6 +68,8 @@ class MaskState:
         """Under message masks, the per-edge tensors that derive from the features of nodes."""
         self.holds_stand_ins = False
         """Whether any tensor stands for its companion, as counts and sparse matrices do."""
+        self.calls: list[str] = []
+        """The names of the torch functions that the model has called, in order."""
         self._notes: dict[int, Note] = {}
         self._looked_up: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
 

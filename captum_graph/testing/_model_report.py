@@ -82,7 +82,8 @@ def _report(job: Job) -> ModelReport:
     reasons, profile, croppable, hops = {}, job.profile, None, None
     for examples in job.examples():
         try:
-            checks.check_masks(job.runner, profile, examples, "delete")
+            if examples.num_units > 0:
+                checks.prove_masks(job.runner, profile, examples, "delete")
         except UnsupportedModelError as error:
             reasons["maskable"] = str(error)
         unions.check_unions(job.runner, profile, examples)
