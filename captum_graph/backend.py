@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib.metadata import entry_points
@@ -73,6 +73,10 @@ class Backend(ABC):
     @abstractmethod
     def from_tensors(self, edge_index: Tensor, x: Tensor, edge_attr: Tensor | None = None) -> Any:
         """A plain graph, with features under the library's usual names."""
+
+    def attribute_names(self, native: Any) -> Hashable:
+        """Quick to get, and different for graphs that ``describe`` may find other names on."""
+        return None
 
     def from_typed_tensors(self, edges: Mapping[EdgeType, Tensor], x: Mapping[str, Tensor]) -> Any:
         """A heterogeneous graph, if the library has them."""

@@ -39,8 +39,9 @@ class Schema:
     Attributes:
         node_types: Sorted, so that flat ids agree between backends. So are ``edge_types``.
         fields: The tensors that follow crops and deletions.
-        others: Names of all else on the graph. The backend takes these from ``Graph.origins``.
-            Where it cannot, it sets each to ``object()``, so that a model that uses one fails.
+        others: All else on the graph, each as its node or edge type, or ``None``, and its name.
+            The backend takes these from ``Graph.origins``. Where it cannot, it sets each to
+            ``object()``, so that a model that uses one fails.
         details: Anything more that the backend needs to build a graph.
     """
 
@@ -48,7 +49,7 @@ class Schema:
     edge_types: tuple[EdgeType, ...]
     heterogeneous: bool
     fields: tuple[Field, ...]
-    others: tuple[Any, ...] = ()
+    others: tuple[tuple[Any, str], ...] = ()
     details: Any = None
 
     @cached_property

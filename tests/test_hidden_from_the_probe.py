@@ -11,7 +11,7 @@ from torch_geometric.utils import degree
 
 from captum_graph import MaskedModel
 from captum_graph.attr import GNNExplainer, IntegratedGradients, Occlusion, PGExplainer, Saliency
-from captum_graph.errors import InputError, UnsupportedModelError
+from captum_graph.errors import UnsupportedModelError
 from helpers import FEATURES as D
 from zoo import make_graph
 
@@ -199,18 +199,6 @@ def test_one_graph_that_differs_in_a_batch_is_outvoted():
         return gnn.global_add_pool(total(g.x, g.edge_index), g.batch) + tipped
 
     assert len(Saliency(model).attribute(alike_but_one(), 0)) == 13
-
-
-def test_weights_that_only_later_graphs_have():
-    dataset = alike_but_one()
-    dataset[10].edge_weight = torch.rand(dataset[10].num_edges)
-    layer = gnn.GCNConv(D, 2)
-
-    def model(x, edge_index, batch, edge_weight=None):
-        return gnn.global_add_pool(layer(x, edge_index, edge_weight), batch)
-
-    with pytest.raises(InputError, match="'edge_weight', which the first one lacks"):
-        Saliency(model).attribute(dataset)
 
 
 class Switching(nn.Module):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, ClassVar
@@ -45,10 +45,14 @@ class DGLBackend(Backend):
             for t, key in enumerate(types)
             for name in _frame(first, side, key)
         )
-        others = tuple(name for name in vars(first) if not name.startswith("_"))
+        others = tuple((None, name) for name in vars(first) if not name.startswith("_"))
         return Schema(
             node_types, edge_types, not first.is_homogeneous, fields, others, first.idtype
         )
+
+    def attribute_names(self, native: Any) -> Hashable:
+        frames = native._node_frames + native._edge_frames
+        return tuple(vars(native)), *[tuple(frame._columns) for frame in frames]
 
     def read(self, native: Any, schema: Schema) -> Graph:
         if tuple(sorted(native.canonical_etypes)) != schema.edge_types:
@@ -101,7 +105,8 @@ class DGLBackend(Backend):
         if schema.others:  # DGL has no way to batch attributes of the graph itself.
             origin = graph.origins[0][0]
             known = origin is not None and all(each is origin for each, _ in graph.origins)
-            vars(native).update({n: vars(origin)[n] if known else object() for n in schema.others})
+            for _, name in schema.others:
+                vars(native)[name] = vars(origin)[name] if known else object()
         return native
 
     def bind(self, schema: Schema, names: Sequence[str], required: int) -> dict[str, Getter]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
 from functools import cache, partial
@@ -31,6 +31,11 @@ class PyGBackend(Backend):
     def describe(self, samples: Sequence[Any]) -> Schema:
         return stores.describe(samples)
 
+    def attribute_names(self, native: Any) -> Hashable:
+        if not isinstance(native, HeteroData):
+            return tuple(items_of(native, None))
+        return tuple([(vars(store).get("_key"), *store._mapping) for store in native.stores])
+
     def read(self, native: Any, schema: Schema) -> Graph:
         details: Details = schema.details
         nodes, edges, indices, weights, node_counts = [], [], [], [], []
@@ -40,9 +45,6 @@ class PyGBackend(Backend):
         for edge_type, adjacency in zip(schema.edge_types, details.adjacencies):
             edges.append(items_of(native, edge_type))
             index, values = stores.edges_of(edges[-1], adjacency)
-            for name in adjacency.lacks:
-                if name in edges[-1]:
-                    raise InputError(f"a graph has {name!r}, which the first one lacks")
             indices.append(index)
             weights.append(values)
         fields = {}

@@ -33,8 +33,6 @@ class Adjacency:
     name: str
     layout: torch.layout
     dtype: torch.dtype
-    lacks: tuple[str, ...]
-    """The optional arguments of layers that the store does not have."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,13 @@ def store_of(data: Any, key: Any) -> Any:
 
 def items_of(data: Any, key: Any) -> dict[str, Any]:
     """A store's own dict, which is many times quicker to read."""
-    return store_of(data, key)._mapping
+    if key is None or not isinstance(data, HeteroData):
+        return store_of(data, key)._mapping
+    # Asking the graph for a type that it lacks would add that type to it.
+    stores = data._node_store_dict if isinstance(key, str) else data._edge_store_dict
+    if key not in stores:
+        raise InputError(f"a graph lacks {key!r}, which the first one has: add it, even if empty")
+    return stores[key]._mapping
 
 
 def count_nodes(data: Any, key: Any, items: dict[str, Any]) -> int:
@@ -117,8 +121,7 @@ def _adjacency(store: Any) -> Adjacency:
             "torch_sparse.SparseTensor. Convert with torch_geometric.utils.to_edge_index or "
             "dense_to_sparse"
         )
-    lacks = tuple([each for each in OPTIONAL if each not in store])
-    return Adjacency(name, value.layout, value.dtype, lacks)
+    return Adjacency(name, value.layout, value.dtype)
 
 
 def edges_of(store: Any, adjacency: Adjacency) -> tuple[Tensor, Tensor | None]:

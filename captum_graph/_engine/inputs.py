@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils import data
 
 from captum_graph._engine.binding import Binding, constant, parameters_of
+from captum_graph._engine.strays import Strays
 from captum_graph.backend import Backend, backend_for, backend_named
 from captum_graph.errors import InputError
 from captum_graph.graph import Field, Graph, Schema, union
@@ -63,7 +64,9 @@ class Inputs:
         natives, self._unread = self._unread or map(_graph_in, self._items), None
         return natives
 
-    def blocks(self, schema: Schema, read: Collection[Field], budget: int) -> Iterator[Graph]:
+    def blocks(
+        self, schema: Schema, read: Collection[Field], budget: int, strays: Strays
+    ) -> Iterator[Graph]:
         """Unions of consecutive items, of about ``budget`` nodes and edges, with no small rest."""
         backend, position = self.backend, 0
         pending: list[Graph] = []
@@ -71,6 +74,8 @@ class Inputs:
         for native in self.natives():
             if not isinstance(native, backend.graph_classes):
                 raise InputError(f"inputs mix {type(native).__name__} with other kinds of graph")
+            if strays.is_new(native):
+                strays.check(native, position + sum(each.num_graphs for each in pending))
             pending.append(graph := read_detached(backend, native, schema))
             totals.append(totals[-1] + graph.num_nodes + graph.num_edges)
             if totals[-1] - totals[0] >= 1.5 * budget:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -30,10 +32,12 @@ from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.routes import Routes
 from captum_graph._engine.runner import Level, Runner
 from captum_graph._engine.sizing import Sizing
+from captum_graph._engine.strays import Strays
+from captum_graph._engine.survey import survey
 from captum_graph._engine.ties import find_partners, number_units
 from captum_graph._progress import progress
-from captum_graph.errors import InputError
-from captum_graph.graph import Graph
+from captum_graph.errors import BindingError, InputError
+from captum_graph.graph import Graph, Schema
 
 Result = TypeVar("Result")
 
@@ -223,7 +227,20 @@ class Job:
         if self.inputs.single:
             return iter([self.sample])
         budget = min(passes * self.sizing.budget, _LARGEST_BLOCK)
-        return self.inputs.blocks(self.profile.schema, self.profile.read, budget)
+        return self.inputs.blocks(self.profile.schema, self.profile.read, budget, self._strays)
+
+    @cached_property
+    def _strays(self) -> Strays:
+        return Strays(self.runner.backend, self.inputs.samples[0], self._needed)
+
+    def _needed(self, native: Any, schema: Schema) -> list[str]:
+        runner, binding = self.runner, self.runner.binding
+        with suppress(BindingError):  # A further field may leave it open which one to pass.
+            links = runner.level == "link"
+            binding = self.subject.binding(runner.backend, schema, self.request.extra, links)
+        probe = self._probe(read_detached(runner.backend, native, schema))
+        profile, _ = survey(replace(runner, binding=replace(binding, passes_graph=True)), probe)
+        return [attribute[-1] for attribute in (*profile.read, *profile.schema.others)]
 
     def count_examples(self) -> int | None:
         """Read and validate all the inputs, where that can be done twice."""
