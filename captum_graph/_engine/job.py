@@ -240,7 +240,7 @@ class Job:
             binding = self.subject.binding(runner.backend, schema, self.request.extra, links)
         probe = self._probe(read_detached(runner.backend, native, schema))
         profile, _ = survey(replace(runner, binding=replace(binding, passes_graph=True)), probe)
-        return [attribute[-1] for attribute in (*profile.read, *profile.schema.others)]
+        return [name for *_, name in profile.read] + [name for _, name in profile.schema.others]
 
     def count_examples(self) -> int | None:
         """Read and validate all the inputs, where that can be done twice."""
