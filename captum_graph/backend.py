@@ -8,20 +8,34 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib.metadata import entry_points
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
 from captum_graph.errors import InputError
-from captum_graph.graph import EdgeType, Graph, Schema, Side
+from captum_graph.graph import EdgeType, Field, Graph, Schema, Side
 from captum_graph.masking import EdgeMasks
 
-__all__ = ["Backend", "register_backend", "wrapping"]
+__all__ = ["Backend", "Shelf", "register_backend", "wrapping"]
 
 ENTRY_POINT_GROUP = "captum_graph.backends"
 PACKAGES = {"pyg": "torch_geometric", "dgl": "dgl"}
 
 Getter = Callable[[Any], Any]
+
+
+class Shelf(NamedTuple):
+    """Many graphs of one node type and one relation, none of which is a batch.
+
+    Attributes:
+        node_counts: Of each graph, on the CPU. ``edge_counts`` likewise.
+        take: Copies of a run of graphs' edges and fields, end to end. Each graph's edges still
+            count its nodes from 0. If it raises, each of them is read instead.
+    """
+
+    node_counts: Tensor
+    edge_counts: Tensor
+    take: Callable[[slice], tuple[Tensor, dict[Field, Tensor]]]
 
 
 class Backend(ABC):
@@ -77,6 +91,17 @@ class Backend(ABC):
     def attribute_names(self, native: Any) -> Hashable:
         """Quick to get, and different for graphs that ``describe`` may find other names on."""
         return None
+
+    def shelf(self, items: Any, schema: Schema) -> Shelf | None:
+        """A quicker way than ``read`` to the graphs of a dataset, if there is one.
+
+        A list holds graphs of one class, with the same ``attribute_names``.
+        """
+        return None
+
+    def only_batches(self, loader: Any) -> bool:
+        """Whether one of the library's loaders does nothing to its graphs but batch them."""
+        return False
 
     def from_typed_tensors(self, edges: Mapping[EdgeType, Tensor], x: Mapping[str, Tensor]) -> Any:
         """A heterogeneous graph, if the library has them."""

@@ -13,6 +13,7 @@ from torch_geometric.explain import CaptumExplainer, Explainer
 from captum_graph import MaskedModel, attr
 from captum_graph.attr import GNNExplainer, InputXGradient, IntegratedGradients, Saliency
 from captum_graph.errors import InputError
+from captum_graph.metrics import subgraph
 from helpers import FEATURES as D
 from zoo import LAYERS, GraphNet, NodeNet, make_dataset, make_graph
 
@@ -175,3 +176,28 @@ def test_captum_wrappers_and_metrics_take_our_classes():
         results.append((smooth, captum.metrics.sensitivity_max(method.attribute, ones, target=1)))
     assert_close(*results)
     assert results[0][0].isfinite().all()
+
+
+@pytest.mark.parametrize("wrt", ["edges", "node_features"])
+@pytest.mark.parametrize("method", [Saliency, IntegratedGradients])
+@pytest.mark.parametrize("kind", [gnn.GCNConv, gnn.GATConv, gnn.SAGEConv])
+def test_32_bit_edges_score_as_64_bit_ones(kind, method, wrt):
+    graph = make_graph()
+    layer = kind(graph.num_features, 16)
+
+    def model(x, edge_index):
+        return layer(x, edge_index).tanh().sum(0)
+
+    narrow = graph.clone().update({"edge_index": graph.edge_index.int()})
+    explain = method(model).attribute
+    assert_close(explain(narrow, target=0, wrt=wrt), explain(graph, target=0, wrt=wrt))
+    assert subgraph(narrow, explain(narrow, target=0)).edge_index.dtype == torch.int32
+
+
+def test_a_model_that_narrows_its_edges_to_32_bits():
+    def summing(dtype):
+        return lambda x, edge_index: gnn.SimpleConv()(x, edge_index.to(dtype)).tanh().sum(0)
+
+    graph = make_graph()
+    narrow, wide = (Saliency(summing(t)).attribute(graph, 0) for t in (torch.int32, torch.int64))
+    assert_close(narrow, wide)

@@ -9,14 +9,15 @@ from typing import Any, ClassVar
 
 import dgl
 import torch
+from dgl.dataloading import GraphCollator, GraphDataLoader
 from dgl.nn import HeteroGraphConv
 from torch import Tensor, nn
 
-from captum_graph.backend import Backend, Getter
+from captum_graph.backend import Backend, Getter, Shelf
 from captum_graph.errors import InputError
 from captum_graph.graph import SIDES, EdgeType, Field, Graph, Schema, Side
 from captum_graph.masking import EdgeMasks
-from captum_graph_dgl import layers
+from captum_graph_dgl import layers, shelves
 from captum_graph_dgl.interception import intercepted
 from captum_graph_dgl.sharing import sharing
 from captum_graph_dgl.structure import FollowedIndex, ends_of
@@ -81,6 +82,13 @@ class DGLBackend(Backend):
             [(native, position) for position in range(graphs)],
             batch,
         )
+
+    def shelf(self, items: Any, schema: Schema) -> Shelf | None:
+        return shelves.shelf(items, schema)
+
+    def only_batches(self, loader: Any) -> bool:
+        collate = getattr(loader.collate_fn, "__func__", None)
+        return type(loader) is GraphDataLoader and collate is GraphCollator.collate
 
     def build(self, graph: Graph, masks: EdgeMasks | None, links: Tensor | None) -> Any:
         schema, idtype = graph.schema, graph.schema.details

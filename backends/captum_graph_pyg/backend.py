@@ -12,13 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.loader.dataloader import Collater, DataLoader
 from torch_geometric.nn import HeteroConv, MessagePassing
 
-from captum_graph.backend import Backend, Getter
+from captum_graph.backend import Backend, Getter, Shelf
 from captum_graph.errors import InputError
 from captum_graph.graph import EdgeType, Field, Graph, Schema, join
 from captum_graph.masking import EdgeMasks
-from captum_graph_pyg import layers, stores
+from captum_graph_pyg import layers, shelves, stores
 from captum_graph_pyg.sharing import sharing
 from captum_graph_pyg.stores import OPTIONAL, Adjacency, Details, items_of, store_of
 
@@ -66,6 +67,13 @@ class PyGBackend(Backend):
             graphs = native.num_graphs if isinstance(native, Batch) else int(batch.max()) + 1
             origins = [(native, position) for position in range(graphs)]
         return Graph(schema, tuple(node_counts), tuple(indices), fields, origins, batch)
+
+    def shelf(self, items: Any, schema: Schema) -> Shelf | None:
+        return shelves.shelf(items, schema)
+
+    def only_batches(self, loader: Any) -> bool:
+        plain = type(loader) is DataLoader and type(loader.collate_fn) is Collater
+        return plain and not (loader.follow_batch or loader.exclude_keys)
 
     def build(self, graph: Graph, masks: EdgeMasks | None, links: Tensor | None) -> Any:
         schema = graph.schema
@@ -153,12 +161,13 @@ class PyGBackend(Backend):
         return data.set_value_dict("edge_index", dict(edges))
 
     def export(self, graph: Graph) -> Any:
-        native = graph.origins[0][0]
-        return (
-            super().export(graph)
-            if isinstance(native, Batch)
-            else self._with_fields(copy(native), graph)
-        )
+        native, schema = graph.origins[0][0], graph.schema
+        is_batch = isinstance(native, Batch)
+        data = super().export(graph) if is_batch else self._with_fields(copy(native), graph)
+        for key, adjacency in zip(schema.edge_types, schema.details.adjacencies):
+            if adjacency.dtype == torch.int32:
+                items_of(data, key)[adjacency.name] = items_of(data, key)[adjacency.name].int()
+        return data
 
     def _with_fields(self, data: Any, graph: Graph) -> Any:
         schema = graph.schema
@@ -212,7 +221,7 @@ def _empty_batch(graph_class: type) -> Any:
 def _adjacency(graph: Graph, t: int, adjacency: Adjacency) -> Tensor:
     index = graph.edge_indices[t]
     if adjacency.layout == torch.strided:
-        return index.int() if adjacency.dtype == torch.int32 else index
+        return index  # Never int32, by which torch 2.13 gets a scatter's gradient wrong.
     source, target = graph.schema.end_types[t]
     values = graph.fields[Field("edge", t, adjacency.name)]
     shape = (graph.node_counts[target], graph.node_counts[source], *values.shape[1:])

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.utils import data
 
 from captum_graph._engine.binding import Binding, constant, parameters_of
+from captum_graph._engine.shelves import unions_from
 from captum_graph._engine.strays import Strays
-from captum_graph.backend import Backend, backend_for, backend_named
+from captum_graph.backend import Backend, Shelf, backend_for, backend_named
 from captum_graph.errors import InputError
 from captum_graph.graph import Field, Graph, Schema, union
 from captum_graph.masking.primitives import is_finite
@@ -32,7 +33,7 @@ class Inputs:
                 "pass shuffle=False, or the dataset itself"
             )
         self.single = is_one_graph(given)
-        self._items = [given] if self.single else given
+        self._items = [given] if self.single else _behind_loader(given)
         if isinstance(given, (str, bytes, dict, Tensor)) or not (
             isinstance(self._items, Iterable) or hasattr(given, "__getitem__")
         ):
@@ -68,6 +69,22 @@ class Inputs:
         self, schema: Schema, read: Collection[Field], budget: int, strays: Strays
     ) -> Iterator[Graph]:
         """Unions of consecutive items, of about ``budget`` nodes and edges, with no small rest."""
+        many = budget > 0 and len(self.samples) == _SAMPLES
+        shelf = _shelf(self.backend, self._items, schema) if many else None
+        if shelf is None:
+            yield from self._read_blocks(schema, read, budget, strays)
+            return
+        for run, block in unions_from(shelf, schema, budget):
+            if block is None:  # Reading each graph names the fault.
+                natives = (_graph_in(self._items[number]) for number in run)
+                graphs = [read_detached(self.backend, native, schema) for native in natives]
+                block = validated_union(graphs, (), run.start)
+            _check_finite(block, read, run.start)
+            yield block
+
+    def _read_blocks(
+        self, schema: Schema, read: Collection[Field], budget: int, strays: Strays
+    ) -> Iterator[Graph]:
         backend, position = self.backend, 0
         pending: list[Graph] = []
         totals = [0]
@@ -85,6 +102,34 @@ class Inputs:
                 del pending[:count], totals[:count]
         if pending:
             yield validated_union(pending, read, position)
+
+
+def _behind_loader(given: Any) -> Any:
+    """The dataset of a loader that would only batch it in order, which we do more quickly."""
+    if not isinstance(given, data.DataLoader) or given.num_workers or given.drop_last:
+        return given
+    backend = backend_named(type(given).__module__.partition(".")[0])
+    plain = (
+        type(given.batch_sampler) is data.BatchSampler
+        and given.batch_sampler.sampler is given.sampler
+        and type(given.sampler) is data.SequentialSampler
+        and given.sampler.data_source is given.dataset
+        and isinstance(given.dataset, (Iterable, data.Subset))
+    )
+    return given.dataset if plain and backend and backend.only_batches(given) else given
+
+
+def _shelf(backend: Backend, items: Any, schema: Schema) -> Shelf | None:
+    if schema.heterogeneous or schema.others:
+        return None
+    if type(items) is data.Subset and isinstance(items.dataset, list):
+        items = [items.dataset[number] for number in items.indices]
+    if isinstance(items, list):
+        if not isinstance(items[0], backend.graph_classes):
+            items = list(map(_graph_in, items))
+        if len(set(map(type, items))) > 1 or len(set(map(backend.attribute_names, items))) > 1:
+            return None
+    return backend.shelf(items, schema)
 
 
 def read_detached(backend: Backend, native: Any, schema: Schema) -> Graph:
@@ -169,6 +214,11 @@ def validated_union(graphs: Sequence[Graph], read: Collection[Field], position: 
         source, target = joined.node_graph[joined.ends]
         if (source != target).any():
             raise InputError("edge_index joins nodes of different graphs in the batch")
+    _check_finite(joined, read, position)
+    return joined
+
+
+def _check_finite(joined: Graph, read: Collection[Field], position: int) -> None:
     for field in read:
         values = joined.fields[field]
         if values.is_floating_point() and not is_finite(values):
@@ -177,10 +227,9 @@ def validated_union(graphs: Sequence[Graph], read: Collection[Field], position: 
             )
             owner = joined.node_graph if field.side == "node" else joined.edge_graph
             raise InputError(
-                f"{schema.label(field)} of graph {position + int(owner[flat])} "
+                f"{joined.schema.label(field)} of graph {position + int(owner[flat])} "
                 "holds NaN or infinity"
             )
-    return joined
 
 
 def _within(index: Tensor, count: int) -> bool:

@@ -198,10 +198,13 @@ def scatter_reduce(
         or torch.equal(index, along(line, dim, len(shape)).expand_as(index))
     )
     if repeated:
+        # By an expanded int32 index, torch 2.13 gathers the wrong rows, and so wrong gradients.
+        line, spread = (line, index) if index.dtype is torch.long else (line.long(), None)
         return reduce_edges(
-            state, input, dim, line, ids, src, reduce, include_self, index, overwrite
+            state, input, dim, line, ids, src, reduce, include_self, spread, overwrite
         )
-    cells = torch.arange(input.numel(), device=index.device).view(input.shape).gather(dim, index)
+    cells = torch.arange(input.numel(), device=index.device).view(input.shape)
+    cells = cells.gather(dim, index.long())
     flat = (
         input.flatten(),
         0,
