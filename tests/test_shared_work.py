@@ -133,31 +133,38 @@ def products(monkeypatch):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
     torch.set_default_dtype(torch.float32)
-    rows, original = [], dense._product
+    rows, original = [], dense.Kernel.times
     monkeypatch.setattr(dense, "_WIDE_VECTORS", True)
     monkeypatch.setattr(dense, "_LEAST_WIDTH", 1)
     monkeypatch.setattr(dense, "_LEAST_WORK", 1)
-    monkeypatch.setattr(dense, "_product", lambda *a: rows.append(len(a[0])) or original(*a))
+    monkeypatch.setattr(dense.Kernel, "times", lambda *a: rows.append(len(a[1])) or original(*a))
     return rows
 
 
 @pytest.mark.parametrize("layout", ["own", "expanded", "transposed"])
-@given(count=st.integers(1, 300), has_bias=st.booleans())
-def test_dense_products_and_their_derivatives(products, layout, count, has_bias):
+@given(
+    count=st.integers(1, 300),
+    widths=st.tuples(*[st.sampled_from([1, 5, 16, 37])] * 2),
+    has_bias=st.booleans(),
+    repeated=st.booleans(),
+)
+def test_dense_products_and_their_derivatives(products, layout, count, widths, has_bias, repeated):
+    outputs, inputs = widths
     rows = {
-        "own": lambda: torch.randn(count, 5),
-        "expanded": lambda: torch.randn(5).expand(count, 5),
-        "transposed": lambda: torch.randn(5, count).T,
+        "own": lambda: torch.randn(count, inputs),
+        "expanded": lambda: torch.randn(inputs).expand(count, inputs),
+        "transposed": lambda: torch.randn(inputs, count).T,
     }[layout]()
-    parts = [each.requires_grad_() for each in (rows, torch.randn(7, 5), torch.randn(14)[::2])]
-    parts = parts[: 2 + has_bias]
+    weight, bias = torch.randn(widths) / inputs, torch.randn(2 * outputs)[::2]
+    parts = [each.requires_grad_() for each in (rows, weight, bias)][: 2 + has_bias]
+    kernel = dense.Kernel(weight, count, repeated=True) if repeated else None
 
-    def results(linear):
-        outputs = linear(*parts).tanh_()
+    def results(linear, **options):
+        outputs = linear(*parts, **options).tanh_()
         first = torch.autograd.grad(outputs.square().sum(), parts, create_graph=True)
         return outputs, first, torch.autograd.grad(first[0].square().sum(), parts)
 
-    assert_close(results(dense.linear), results(F.linear), atol=1e-3, rtol=1e-3)
+    assert_close(results(dense.linear, kernel=kernel), results(F.linear), atol=1e-3, rtol=1e-3)
     assert count in products
 
 

@@ -1,7 +1,12 @@
-"""Large linear layers on oneDNN. Torch's own product leaves AVX-512 unused on AMD's processors."""
+"""Large linear layers on oneDNN. Torch's own product leaves AVX-512 unused on AMD's processors.
+
+They run as convolutions of one pixel, since oneDNN's linear layer keeps half a MiB for each
+number of rows that it has met.
+"""
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,17 +16,23 @@ from torch import Tensor
 _WIDE_VECTORS = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
-_LEAST_WIDTH = 48
+_LEAST_WIDTH = 4
 _LEAST_WORK = 2**24
-"""Multiplications. Below this, or on narrower matrices, copying the result outweighs the gain."""
+"""In a product that is repeated. A single one takes twice as much, to repay compiling a kernel."""
+
+_MOVING = 16
+"""Reading or writing a value takes the time of so many multiplications."""
+
+_GEOMETRY = [0, 0], [1, 1], [1, 1], 1
+"""Padding, stride, dilation and groups."""
 
 
-def suits(rows: Any, weight: Tensor) -> bool:
+def suits(rows: Any, weight: Tensor, repeated: bool) -> bool:
     """Whether oneDNN is the quicker way to ``rows @ weight.T``. The rows may be a tape's step."""
     return (
         _WIDE_VECTORS
         and len(rows.shape) == weight.dim() == 2
-        and rows.shape[0] * weight.numel() >= _LEAST_WORK
+        and rows.shape[0] * _work(*weight.shape) >= _LEAST_WORK * (1 if repeated else 2)
         and min(weight.shape) >= _LEAST_WIDTH
         and rows.shape[1] == weight.shape[1]
         and rows.dtype == weight.dtype == torch.float32
@@ -31,34 +42,70 @@ def suits(rows: Any, weight: Tensor) -> bool:
     )
 
 
-def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As ``F.linear``."""
-    usual_bias = bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype)
-    if not (suits(rows, weight) and usual_bias and rows.layout == weight.layout == torch.strided):
-        return F.linear(rows, weight, bias)
-    return _Linear.apply(rows, weight, bias)
+def _work(outputs: int, inputs: int) -> int:
+    return outputs * inputs + _MOVING * (outputs + inputs)
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # oneDNN keeps half a MiB for each shape that it meets, so it gets 16 heights to a doubling.
-    spare = len(rows) % (1 << max(len(rows).bit_length() - 5, 0))
-    most, rest = rows.contiguous().split([len(rows) - spare, spare])
-    bias = None if bias is None else bias.contiguous()
-    result = torch.ops.mkldnn._linear_pointwise(most, weight, bias, "none", [], "")
-    return torch.cat([result, F.linear(rest, weight, bias)]) if spare else result
+class Kernel:
+    """A weight as oneDNN takes it. One that is ``repeated`` is put in oneDNN's layout just once."""
+
+    def __init__(self, weight: Tensor, rows: int, repeated: bool) -> None:
+        self._made_from = weight.detach(), rows, repeated
+        self.values = weight.detach().contiguous()[:, :, None, None]
+        if repeated:
+            image = [1, weight.shape[1], 1, rows]
+            self.values = torch.ops.mkldnn._reorder_convolution_weight(
+                self.values, *_GEOMETRY, image
+            )
+
+    @cached_property
+    def transposed(self) -> Kernel:
+        weight, rows, repeated = self._made_from
+        return Kernel(weight.T, rows, repeated)
+
+    def times(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        bias = None if bias is None else bias.contiguous()
+        image = torch.ops.mkldnn._convolution_pointwise.default(
+            _image(rows), self.values, bias, *_GEOMETRY, "none", [], ""
+        )
+        # Detached, because nothing may write to a view that a Function returns.
+        return image.view(image.shape[1], -1).T.contiguous().detach()
+
+
+def linear(
+    rows: Tensor, weight: Tensor, bias: Tensor | None = None, kernel: Kernel | None = None
+) -> Tensor:
+    """As ``F.linear``. A ``kernel`` is of this weight, which it is known to suit."""
+    if kernel is None:
+        usual_bias = bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype)
+        strided = rows.layout == weight.layout == torch.strided
+        if not (suits(rows, weight, repeated=False) and usual_bias and strided):
+            return F.linear(rows, weight, bias)
+        kernel = Kernel(weight, len(rows), repeated=False)
+    return _Linear.apply(rows, weight, bias, kernel)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, kernel: Kernel
+    ) -> Tensor:
+        ctx.kernel = kernel
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        return _product(rows, weight, bias)
+        return kernel.times(rows, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            linear(gradient, weight.T) if needs[0] else None,
+            linear(gradient, weight.T, None, ctx.kernel.transposed) if needs[0] else None,
             gradient.T @ rows if needs[1] else None,
             gradient.sum(0) if needs[2] else None,
+            None,
         )
+
+
+def _image(rows: Tensor) -> Tensor:
+    """One line of pixels, with the channels last."""
+    (count, width), size = rows.shape, rows.numel()
+    return rows.contiguous().as_strided((1, width, 1, count), (size, 1, size, width))

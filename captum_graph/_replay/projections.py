@@ -10,7 +10,7 @@ from torch import Tensor
 
 from captum_graph._replay import dense
 from captum_graph._replay.fusion import is_uniform
-from captum_graph._replay.product import aggregate
+from captum_graph._replay.product import DTYPES, aggregate
 from captum_graph._replay.tape import Step, split_part
 from captum_graph.masking.primitives import weighted_sum
 
@@ -103,9 +103,9 @@ def project_last(step: Step) -> Step:
 
 def on_dense_kernel(step: Step) -> Step:
     parts = linear_parts(step)
-    if parts is None or not dense.suits(*parts[:2]):
+    if parts is None or not dense.suits(*parts[:2], repeated=True):
         return step
-    return step.like(dense.linear, parts[0], parts[1].contiguous(), parts[2])
+    return step.like(dense.linear, *parts, dense.Kernel(parts[1], step.shape[0], repeated=True))
 
 
 def merge_linears(step: Step) -> Step | None:
@@ -147,20 +147,26 @@ def unroll_gru(step: Step) -> Step | None:
 
 
 def fold_batch_norm(step: Step) -> Step | None:
-    """A linear layer and the fixed normalisation after it, as one linear layer."""
+    """A fixed normalisation as part of the linear layer before it, or else as a product and a sum.
+
+    Its own backward pass takes ten times as long as theirs.
+    """
     if step.name != "batch_norm" or step.kwargs.get("training") is not False or len(step.args) != 3:
         return None
-    layer, mean, variance = step.args
-    if (parts := linear_parts(layer)) is None:
-        return None
-    rows, weight, bias = parts
+    source, mean, variance = step.args
     gain, shift = step.kwargs["weight"], step.kwargs["bias"]
     known = [each for each in (mean, variance, gain, shift) if each is not None]
     if not all(isinstance(each, Tensor) and each.dtype == step.dtype for each in known):
         return None
     scale = (variance + step.kwargs["eps"]).rsqrt() * (1 if gain is None else gain)
-    bias = scale * (-mean if bias is None else bias - mean) + (0 if shift is None else shift)
-    return step.like(F.linear, rows, weight * scale[:, None], bias)
+    shift = (0 if shift is None else shift) - scale * mean
+    if (parts := linear_parts(source)) is not None:
+        rows, weight, bias = parts
+        bias = shift if bias is None else scale * bias + shift
+        return step.like(F.linear, rows, weight * scale[:, None], bias)
+    if len(step.shape) != 2 or step.is_short or step.dtype not in DTYPES:
+        return None
+    return step.like(torch.add, step.like(torch.mul, source, scale), shift)
 
 
 def changes(value: Any) -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,16 +53,17 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self._frozen = frozen
         self._input = Step(Tensor.clone, (), shape=tuple(point.shape), dtype=point.dtype)
-        # Holding the tensors keeps their id() from being reused.
-        self._steps = {id(point): (self._input, point, point._version)}
-        self._made: dict[int, Tensor] = {}
+        self._steps = {id(point): (self._input, point._version)}
+        self._made: set[int] = set()
+        self._watched: dict[int, weakref.ref] = {}
         self._constants: dict[int, tuple[Tensor, Tensor, int]] = {}
         self._recipes: dict[int, tuple[Callable, tuple[Tensor, Tensor], tuple[int, ...]]] = {}
-        self._overwritten: set[int] = set()
+        self._overwritten: dict[int, Tensor] = {}
         self._faithful = True
 
     def finish(self, output: Tensor) -> Tape | None:
         result = self._argument(output)
+        self._watched.clear()  # Their callbacks would keep the recorder alive.
         unchanged = all(t._version == version for t, _, version in self._constants.values())
         if self._faithful and unchanged and isinstance(result, Step):
             return Tape(self._input, result)
@@ -85,7 +88,8 @@ class Recorder(TorchFunctionMode):
         choices = _choices(name, args, kwargs, changing)
         if self._frozen and choices:
             for value in choices:
-                self._made[id(value)] = self._steps.pop(id(value))[1]
+                del self._steps[id(value)]
+                self._made.add(id(value))
             if not any(id(value) in self._steps for value in changing):
                 return self._run_constant(func, args, kwargs)
         elif choices:
@@ -106,7 +110,7 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         for part in result if isinstance(result, (tuple, list)) else (result,):
             if isinstance(part, Tensor):
-                self._made[id(part)] = part
+                self._made.add(self._identity(part))
                 if recipe := self._recipe(func.__name__, args, kwargs):
                     versions = tuple(value._version for value in (part, *recipe[1]))
                     self._recipes[id(part)] = (*recipe, versions)
@@ -133,7 +137,7 @@ class Recorder(TorchFunctionMode):
         if id(target) not in self._steps:
             self._check_constant(target)
             before = target.detach().clone()
-            self._overwritten.add(target.untyped_storage().data_ptr())
+            self._overwritten[target.untyped_storage().data_ptr()] = target
         operands = [value for value in args[1:] if isinstance(value, Tensor)]
         alike = all(value.dtype in (target.dtype, torch.bool) for value in operands)
         if kwargs.get("inplace"):
@@ -160,15 +164,26 @@ class Recorder(TorchFunctionMode):
     def _register(self, result: Any, step: Step) -> None:
         if isinstance(result, Tensor) and result.layout == torch.strided:
             step.shape, step.dtype = tuple(result.shape), result.dtype
-            self._steps[id(result)] = (step, result, result._version)
+            self._steps[self._identity(result)] = (step, result._version)
         elif isinstance(result, Tensor) or not self._frozen:
             self._faithful = False
+
+    def _identity(self, tensor: Tensor) -> int:
+        """Its ``id``, which is forgotten when it dies. Holding on to a pass would slow it down."""
+        if (key := id(tensor)) not in self._watched:
+            self._watched[key] = weakref.ref(tensor, partial(self._forget, key))
+        return key
+
+    def _forget(self, key: int, _: Any) -> None:
+        self._made.discard(key)
+        for table in (self._steps, self._recipes, self._watched):
+            table.pop(key, None)
 
     def _argument(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         if id(value) in self._steps:
-            step, _, version = self._steps[id(value)]
+            step, version = self._steps[id(value)]
             self._faithful &= value._version == version  # Else it was written through a view.
             return step
         self._check_constant(value)
