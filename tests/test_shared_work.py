@@ -157,7 +157,7 @@ def test_dense_products_and_their_derivatives(products, layout, count, widths, h
     }[layout]()
     weight, bias = torch.randn(widths) / inputs, torch.randn(2 * outputs)[::2]
     parts = [each.requires_grad_() for each in (rows, weight, bias)][: 2 + has_bias]
-    kernel = dense.Kernel(weight, count, repeated=True) if repeated else None
+    kernel = dense.Kernel(weight, count) if repeated else None
 
     def results(linear, **options):
         outputs = linear(*parts, **options).tanh_()

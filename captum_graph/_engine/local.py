@@ -24,7 +24,7 @@ _MOST_SHARE = 0.55
 """Of the whole passes' cost, where the two ways take equally long. On crops it is twice that."""
 
 _SAMPLE = 64
-_ROUND_ELEMENTS = 2**20
+_ROUND_ELEMENTS = 2**21
 _ROUND_KEYS = 2**23
 """A round's largest step stays in the cache. Its turns times the rows fit in 32 MiB, or else in
 half of what a pass takes."""

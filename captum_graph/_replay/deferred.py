@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from captum_graph._replay import dense
+from captum_graph._replay import dense, pointwise
 from captum_graph._replay.product import DTYPES, Patterns, aggregate
 from captum_graph._replay.tape import gathers_rows, leaves, map_leaves, summing_index
 from captum_graph.masking.primitives import METADATA, is_finite, weighted_sum
@@ -94,6 +94,8 @@ class DeferredGathers(TorchFunctionMode):
         scales_features = name == "mul" and len(args) == 2 and _are_features(args[0])
         if scales_features and not kwargs and _scales_rows(args[1], args[0]):
             return self._defer(args[0], None, args[1:])
+        if name == "tanh" and not (types or kwargs):
+            return pointwise.tanh(*args)
         # With gradients, it would also compute the weights', which no one has asked for.
         if func is F.linear and not (torch.is_grad_enabled() or types or kwargs):
             return dense.linear(*args)

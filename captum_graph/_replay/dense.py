@@ -47,29 +47,42 @@ def _work(outputs: int, inputs: int) -> int:
 
 
 class Kernel:
-    """A weight as oneDNN takes it. One that is ``repeated`` is put in oneDNN's layout just once."""
+    """A weight as oneDNN takes it.
 
-    def __init__(self, weight: Tensor, rows: int, repeated: bool) -> None:
-        self._made_from = weight.detach(), rows, repeated
-        self.values = weight.detach().contiguous()[:, :, None, None]
-        if repeated:
-            image = [1, weight.shape[1], 1, rows]
-            self.values = torch.ops.mkldnn._reorder_convolution_weight(
-                self.values, *_GEOMETRY, image
+    Args:
+        rows: Their number, if the same product will be repeated. The weight is then put in
+            oneDNN's own layout just once.
+    """
+
+    def __init__(self, weight: Tensor, rows: int | None = None) -> None:
+        self._weight, self._rows = weight.detach(), rows
+        self._values = self._weight.contiguous()[:, :, None, None]
+        if rows is not None:
+            self._values = torch.ops.mkldnn._reorder_convolution_weight(
+                self._values, *_GEOMETRY, [1, weight.shape[1], 1, rows]
             )
 
     @cached_property
     def transposed(self) -> Kernel:
-        weight, rows, repeated = self._made_from
-        return Kernel(weight.T, rows, repeated)
+        return Kernel(self._weight.T, self._rows)
 
     def times(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        # Each height is compiled anew, so single products get only 16 of them to a doubling.
+        spare = len(rows) % (1 << max(len(rows).bit_length() - 5, 0))
+        if self._rows is not None or spare == 0:
+            return self._convolve(rows, bias)
+        most, rest = rows.split([len(rows) - spare, spare])
+        return torch.cat([self._convolve(most, bias), F.linear(rest, self._weight, bias)])
+
+    def _convolve(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        (count, inputs), outputs, size = rows.shape, len(self._weight), rows.numel()
+        line = rows.contiguous().as_strided((1, inputs, 1, count), (size, 1, size, inputs))
         bias = None if bias is None else bias.contiguous()
-        image = torch.ops.mkldnn._convolution_pointwise.default(
-            _image(rows), self.values, bias, *_GEOMETRY, "none", [], ""
-        )
-        # Detached, because nothing may write to a view that a Function returns.
-        return image.view(image.shape[1], -1).T.contiguous().detach()
+        pixels = torch.ops.mkldnn._convolution_pointwise.default(
+            line, self._values, bias, *_GEOMETRY, "none", [], ""
+        ).contiguous(memory_format=torch.channels_last)
+        # In place, because nothing may write to a view that a Function returns.
+        return pixels.as_strided_((count, outputs), (outputs, 1))
 
 
 def linear(
@@ -81,7 +94,7 @@ def linear(
         strided = rows.layout == weight.layout == torch.strided
         if not (suits(rows, weight, repeated=False) and usual_bias and strided):
             return F.linear(rows, weight, bias)
-        kernel = Kernel(weight, len(rows), repeated=False)
+        kernel = Kernel(weight)
     return _Linear.apply(rows, weight, bias, kernel)
 
 
@@ -103,9 +116,3 @@ class _Linear(torch.autograd.Function):
             gradient.sum(0) if needs[2] else None,
             None,
         )
-
-
-def _image(rows: Tensor) -> Tensor:
-    """One line of pixels, with the channels last."""
-    (count, width), size = rows.shape, rows.numel()
-    return rows.contiguous().as_strided((1, width, 1, count), (size, 1, size, width))

@@ -12,6 +12,7 @@ from torch import Tensor
 from captum_graph._replay.binning import Binning
 from captum_graph._replay.fusion import Fusion, is_like, unfused
 from captum_graph._replay.messages import project_before_gather
+from captum_graph._replay.pointwise import quicker_pointwise
 from captum_graph._replay.product import aggregate, cell_values, multiply
 from captum_graph._replay.projections import (
     on_dense_kernel,
@@ -55,7 +56,7 @@ def _fold(step: Step) -> Any:
 
 def _tidy(step: Step) -> Step:
     """What pays only once the products and constants are known."""
-    step = project_first(step)
+    step = quicker_pointwise(project_first(step))
     return _merge_constants(step) or step
 
 
@@ -120,7 +121,7 @@ _FRESH = frozenset(
 )
 """Calls that make a new matrix, and whose backward pass does not read it."""
 
-_ACTIVATIONS = ("relu", "sigmoid", "tanh")
+_ACTIVATIONS = ("relu", "sigmoid")
 
 
 def _in_place(tape: Tape) -> Tape:

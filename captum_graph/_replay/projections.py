@@ -105,7 +105,7 @@ def on_dense_kernel(step: Step) -> Step:
     parts = linear_parts(step)
     if parts is None or not dense.suits(*parts[:2], repeated=True):
         return step
-    return step.like(dense.linear, *parts, dense.Kernel(parts[1], step.shape[0], repeated=True))
+    return step.like(dense.linear, *parts, dense.Kernel(parts[1], step.shape[0]))
 
 
 def merge_linears(step: Step) -> Step | None:

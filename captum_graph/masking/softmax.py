@@ -5,6 +5,7 @@ It gives what the rules make of a softmax that is written out, in fewer passes o
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +57,8 @@ class _Shares(torch.autograd.Function):
         start = logits.new_full((bins.size, logits.shape[1]), -torch.inf)
         peak = bins.extreme(start, scratch, "amax").nan_to_num_(neginf=0.0)
         odds = peak.index_select(0, bins.index)
-        torch.sub(logits, odds, out=odds).clamp_(max=largest_exponent(odds.dtype)).exp_()
+        torch.sub(logits, odds, out=odds).clamp_(max=largest_exponent(odds.dtype))
+        odds.mul_(math.log2(math.e)).exp2_()  # A third of the time of exp.
         # The largest term is 1, in any bin that has weight.
         total = bins.sum(torch.mul(odds, weights, out=scratch)).clamp_(min=1)
         odds /= torch.index_select(total, 0, bins.index, out=scratch)
