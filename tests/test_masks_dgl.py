@@ -291,3 +291,12 @@ def test_other_threads_and_later_calls_run_dgl_as_it_is():
     assert not layer._allow_zero_in_degree
     for output in seen:
         assert_close(output, expected)
+
+
+@pytest.mark.filterwarnings("ignore::captum_graph.errors.SlowPathWarning")
+@pytest.mark.parametrize("count", [1, 10])
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+def test_graphs_that_are_stored_in_one_compressed_format(layout, count):
+    graphs = [make_graph("messy") for _ in range(count)]
+    explain = Saliency(readout(*FOLLOWED["GraphConv"])[0]).attribute
+    assert_close(explain([graph.formats(layout) for graph in graphs], 0), explain(graphs, 0))

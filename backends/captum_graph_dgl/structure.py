@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from dgl import DGLError
 from dgl.heterograph_index import HeteroGraphIndex, _CAPI_DGLHeteroEdges
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
@@ -16,7 +17,12 @@ from captum_graph.masking import EdgeMasks
 
 def ends_of(index: Any, relation: int) -> tuple[Tensor, Tensor]:
     """Sources and destinations, in order of edge id. DGL's own method takes four times as long."""
-    arrays = _CAPI_DGLHeteroEdges(index, relation, "eid")
+    try:
+        arrays = _CAPI_DGLHeteroEdges(index, relation, "eid")
+    except DGLError:  # It is kept by rows or by columns alone.
+        source, target, ids = HeteroGraphIndex.edges(index, relation)
+        order = ids.argsort()
+        return source[order], target[order]
     return from_dlpack(arrays(0).to_dlpack()), from_dlpack(arrays(1).to_dlpack())
 
 

@@ -21,6 +21,7 @@ from captum_graph.graph import EdgeType, Field, Graph, Schema, join
 from captum_graph.masking import EdgeMasks
 from captum_graph_pyg import layers, shelves, stores
 from captum_graph_pyg.sharing import sharing
+from captum_graph_pyg.slices import make_separable, settle
 from captum_graph_pyg.stores import OPTIONAL, Adjacency, Details, items_of, store_of
 
 
@@ -97,11 +98,11 @@ class PyGBackend(Backend):
             store = store_of(data, key)
             count = store.num_edges if name.endswith("edges") else store.num_nodes
             store[name] = [count] + [0] * (hops - 1) if hops else count
-        if schema.others:
-            source = _originals(graph)
-            for key, name in schema.others:
-                value = object() if source is None else store_of(source, key)[name]
-                store_of(data, key)[name] = value.clone() if isinstance(value, Tensor) else value
+        source = _originals(graph) if schema.others else None
+        for key, name in schema.others:
+            value = object() if source is None else store_of(source, key)[name]
+            store_of(data, key)[name] = value.clone() if isinstance(value, Tensor) else value
+        make_separable(data, graph, source)
         if links is not None:
             for key in (None, *schema.edge_types):
                 store_of(data, key).edge_label_index = links
@@ -162,8 +163,10 @@ class PyGBackend(Backend):
 
     def export(self, graph: Graph) -> Any:
         native, schema = graph.origins[0][0], graph.schema
-        is_batch = isinstance(native, Batch)
-        data = super().export(graph) if is_batch else self._with_fields(copy(native), graph)
+        if isinstance(native, Batch):
+            settle(data := super().export(graph))
+        else:
+            data = self._with_fields(copy(native), graph)
         for key, adjacency in zip(schema.edge_types, schema.details.adjacencies):
             if adjacency.dtype == torch.int32:
                 items_of(data, key)[adjacency.name] = items_of(data, key)[adjacency.name].int()

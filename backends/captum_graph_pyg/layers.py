@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.nn import EdgePooling, MessagePassing, aggr, conv
 from torch_geometric.nn.pool.select import SelectTopK
-from torch_geometric.utils import coalesce, softmax
+from torch_geometric.utils import _unbatch, coalesce, softmax
 
 from captum_graph.backend import wrapping
 from captum_graph.masking import EdgeMasks
+from captum_graph.masking.primitives import unfollowed
 
 
 def overrides(module: nn.Module) -> dict[str, Any]:
@@ -59,7 +60,14 @@ def _softmax(
     return original(src, index, ptr, num_nodes, dim)
 
 
-_SOFTMAXES: dict[tuple[Any, str], Callable] = {
+def _stored_degree(
+    masks: EdgeMasks, original: Callable, index: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """``unbatch_edge_index`` splits the edges by their count, to which masked ones belong."""
+    return original(unfollowed(index), *args, **kwargs)
+
+
+_WRAPPERS: dict[tuple[Any, str], Callable] = {(_unbatch, "degree"): _stored_degree} | {
     (module, "softmax"): _softmax
     for module in (aggr.basic, conv.gat_conv, conv.gatv2_conv, conv.hgt_conv, conv.transformer_conv)
 }
@@ -68,7 +76,7 @@ _SOFTMAXES: dict[tuple[Any, str], Callable] = {
 @contextmanager
 def masking(masks: EdgeMasks, modules: Sequence[nn.Module]) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(wrapping(_SOFTMAXES, masks))
+        stack.enter_context(wrapping(_WRAPPERS, masks))
         for module in modules:
             if masks.scales is not None and isinstance(module, MessagePassing):
                 _scale_messages(module, masks, stack)

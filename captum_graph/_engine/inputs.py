@@ -33,7 +33,7 @@ class Inputs:
                 "pass shuffle=False, or the dataset itself"
             )
         self.single = is_one_graph(given)
-        self._items = [given] if self.single else _behind_loader(given)
+        self._items = [given] if self.single else given
         if isinstance(given, (str, bytes, dict, Tensor)) or not (
             isinstance(self._items, Iterable) or hasattr(given, "__getitem__")
         ):
@@ -69,14 +69,17 @@ class Inputs:
         self, schema: Schema, read: Collection[Field], budget: int, strays: Strays
     ) -> Iterator[Graph]:
         """Unions of consecutive items, of about ``budget`` nodes and edges, with no small rest."""
-        many = budget > 0 and len(self.samples) == _SAMPLES
-        shelf = _shelf(self.backend, self._items, schema) if many else None
+        many, items = (
+            budget > 0 and (self.expected_graphs or 0) >= _SAMPLES,
+            _behind_loader(self._items),
+        )
+        shelf = _shelf(self.backend, items, schema) if many else None
         if shelf is None:
             yield from self._read_blocks(schema, read, budget, strays)
             return
         for run, block in unions_from(shelf, schema, budget):
             if block is None:  # Reading each graph names the fault.
-                natives = (_graph_in(self._items[number]) for number in run)
+                natives = (_graph_in(items[number]) for number in run)
                 graphs = [read_detached(self.backend, native, schema) for native in natives]
                 block = validated_union(graphs, (), run.start)
             _check_finite(block, read, run.start)

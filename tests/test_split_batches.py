@@ -1,0 +1,99 @@
+"""Models that take their batch apart, and read what PyG has collated."""
+
+import pickle
+
+import pytest
+import torch
+import torch_geometric.nn as gnn
+from torch.testing import assert_close
+from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.loader import DataLoader
+from torch_geometric.utils import unbatch, unbatch_edge_index
+
+from captum_graph.attr import IntegratedGradients, Occlusion, Saliency
+from captum_graph.metrics import subgraph
+from helpers import FEATURES as D
+
+total = gnn.SimpleConv()
+FORTH = ("a", "to", "b")
+
+
+def plain(nodes):
+    edges = torch.randint(nodes, (2, 2 * nodes))
+    return Data(torch.randn(nodes, D), edges, root_index=torch.tensor([1]), name="C" * nodes)
+
+
+def typed(nodes):
+    graph = HeteroData(scale=torch.rand(1))
+    graph["a"].x, graph["b"].x = torch.randn(nodes, D), torch.randn(3, D)
+    graph[FORTH].edge_index = torch.stack([torch.arange(nodes), torch.randint(3, (nodes,))])
+    return graph
+
+
+def summed(x, edge_index, weights=None):
+    return total(x, edge_index, weights).tanh().sum(0)
+
+
+def one_plain(g, weights=None):
+    return summed(g.x - g.x[g.root_index], g.edge_index, weights)
+
+
+def one_typed(g, weights=None):
+    return summed((g["a"].x, g["b"].x), g[FORTH].edge_index, weights) * g.scale
+
+
+def unbatched(g):
+    shifted = g.x - g.x[g.root_index][g.batch]
+    parts = unbatch(shifted, g.batch), unbatch_edge_index(g.edge_index, g.batch, g.num_graphs)
+    return torch.stack(list(map(summed, *parts)))
+
+
+MODELS = {
+    "list": (plain, one_plain, lambda g: torch.stack(list(map(one_plain, g.to_data_list())))),
+    "items": (plain, one_plain, lambda g: torch.stack([one_plain(g[i]) for i in range(len(g))])),
+    "unbatch": (plain, one_plain, unbatched),
+    "typed": (typed, one_typed, lambda g: torch.stack(list(map(one_typed, g.to_data_list())))),
+}
+
+
+def flat(scores):
+    return scores[FORTH] if isinstance(scores, dict) else scores
+
+
+@pytest.mark.parametrize("form", ["list", "batch"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_that_goes_graph_by_graph(name, form):
+    make, one, model = MODELS[name]
+    graphs = [make(nodes) for nodes in range(4, 14)]
+
+    def scores(method, **options):
+        given = graphs if form == "list" else Batch.from_data_list(graphs)
+        found = method(model, undirected=False).attribute(given, target=0, **options)
+        return torch.cat(list(map(flat, found))) if form == "list" else flat(found)
+
+    slopes, drops, changes = [], [], []
+    for graph in graphs:
+        ones = torch.ones(graph.num_edges, requires_grad=True)
+        slopes += torch.autograd.grad(whole := one(graph, ones)[0], ones)
+        drops += [whole - one(graph, 1 - row)[0] for row in torch.eye(graph.num_edges)]
+        changes.append(whole)
+    assert_close(scores(Saliency, abs=False), torch.cat(slopes))
+    assert_close(scores(Occlusion), torch.stack(drops))
+    assert_close(scores(IntegratedGradients).sum(), sum(changes))
+
+
+def test_a_subgraph_of_a_batch_splits_into_its_graphs():
+    batch = Batch.from_data_list([plain(nodes) for nodes in (5, 6, 7)])
+    best = subgraph(batch, torch.rand(batch.num_edges), k=2, undirected=False)
+    assert [(g.num_edges, g.name) for g in best.to_data_list()] == [(2, n) for n in batch.name]
+    assert b"captum_graph" not in pickle.dumps(best)
+
+
+def test_a_loader_gives_the_model_its_collated_names():
+    def model(g):
+        lengths = torch.tensor([[len(name)] for name in g.name])
+        return gnn.global_add_pool(total(g.x, g.edge_index), g.batch) * lengths
+
+    graphs = [plain(nodes) for nodes in range(4, 24)]
+    scores = Saliency(model, undirected=False).attribute(DataLoader(graphs, 2), 0, abs=False)
+    assert_close(scores, [g.x[g.edge_index[0], 0] * g.num_nodes for g in graphs])
