@@ -1,7 +1,9 @@
-"""Models that take their batch apart, and read what PyG has collated."""
+"""Models that take their batch apart, or read what its library has collated."""
 
 import pickle
 
+import dgl
+import dgl.function as fn
 import pytest
 import torch
 import torch_geometric.nn as gnn
@@ -11,8 +13,10 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.utils import unbatch, unbatch_edge_index
 
 from captum_graph.attr import IntegratedGradients, Occlusion, Saliency
+from captum_graph.errors import UnsupportedModelError
 from captum_graph.metrics import subgraph
 from helpers import FEATURES as D
+from helpers import assert_gradients_match_differences, assert_masks_delete
 
 total = gnn.SimpleConv()
 FORTH = ("a", "to", "b")
@@ -97,3 +101,87 @@ def test_a_loader_gives_the_model_its_collated_names():
     graphs = [plain(nodes) for nodes in range(4, 24)]
     scores = Saliency(model, undirected=False).attribute(DataLoader(graphs, 2), 0, abs=False)
     assert_close(scores, [g.x[g.edge_index[0], 0] * g.num_nodes for g in graphs])
+
+
+def test_copies_of_a_graph_do_not_vouch_for_it_alone():
+    def model(g):
+        edges = g.num_edges if g.num_graphs == 1 else g.batch[g.edge_index[0]].bincount()[:, None]
+        return gnn.global_add_pool(total(g.x, g.edge_index), g.batch) / edges
+
+    with pytest.raises(UnsupportedModelError, match="cannot follow"):
+        Saliency(model).attribute(plain(9))
+
+
+def received(g, values):
+    return dgl.ops.copy_u_sum(g, values).tanh()
+
+
+def by_nodes(g, rows=None):
+    rows = received(g, g.ndata["feat"]) if rows is None else rows
+    return dgl.ops.segment_reduce(g.batch_num_nodes(), rows)
+
+
+def with_messages(g):
+    g.edata["m"] = dgl.ops.u_mul_v(g, received(g, g.ndata["feat"]), g.ndata["feat"])
+    return g
+
+
+def attended(g):
+    g.edata["a"] = dgl.softmax_edges(with_messages(g), "m")
+    return dgl.sum_edges(g, "m", "a")
+
+
+def through_the_line_graph(g):
+    messages = received(g.line_graph(backtracking=False), g.ndata["feat"][g.edges()[0]])
+    return by_nodes(g, dgl.ops.copy_e_sum(g, messages))
+
+
+def with_a_global_state(g):
+    gates = dgl.broadcast_edges(g, by_nodes(g))
+    return by_nodes(g, dgl.ops.u_mul_e_sum(g, g.ndata["feat"], gates))
+
+
+def on_some_edges(g):
+    g.ndata["h"] = torch.zeros_like(g.ndata["feat"])
+    g.send_and_recv(g.filter_edges(is_light), fn.copy_u("feat", "m"), fn.sum("m", "h"))
+    return by_nodes(g, g.ndata["h"].tanh())
+
+
+def without_some_edges(g):
+    return by_nodes(g, received(dgl.remove_edges(g, g.filter_edges(is_light)), g.ndata["feat"]))
+
+
+def is_light(edges):
+    return edges.data["w"] < 0.5
+
+
+ON_DGL = {
+    "unbatch": lambda g: torch.cat(list(map(by_nodes, dgl.unbatch(g)))),
+    "slices": lambda g: torch.cat([by_nodes(dgl.slice_batch(g, i)) for i in range(g.batch_size)]),
+    "rebatch": lambda g: by_nodes(dgl.batch(list(map(dgl.add_self_loop, dgl.unbatch(g))))),
+    "sum of edges": lambda g: dgl.sum_edges(with_messages(g), "m"),
+    "mean of edges": lambda g: dgl.mean_edges(with_messages(g), "m"),
+    "count of edges": lambda g: by_nodes(g) / (1 + g.batch_num_edges()[:, None]),
+    "softmax of edges": attended,
+    "broadcast": with_a_global_state,
+    "line graph": through_the_line_graph,
+    "send and receive": on_some_edges,
+    "removal": without_some_edges,
+}
+
+
+@pytest.mark.parametrize("name", ON_DGL)
+def test_dgl_models_that_use_the_batch(name):
+    model, graphs = ON_DGL[name], [dgl.rand_graph(nodes, 2 * nodes) for nodes in range(5, 15)]
+    for graph in graphs:
+        graph.ndata["feat"] = torch.randn(graph.num_nodes(), D)
+        graph.edata["w"] = torch.rand(graph.num_edges())
+
+    def without(kept):
+        return model(dgl.edge_subgraph(graphs[4], kept, relabel_nodes=False))
+
+    masked = assert_masks_delete(model, graphs[4], without, graphs[4].num_edges())
+    assert_gradients_match_differences(masked)
+    explain = IntegratedGradients(model).attribute
+    alone = [explain(graph, target=0, n_steps=4, internal_batch_size=1) for graph in graphs]
+    assert_close(explain(graphs, target=0, n_steps=4), alone)

@@ -102,14 +102,8 @@ class DGLBackend(Backend):
             native = dgl.heterograph(edges, dict(zip(schema.node_types, graph.node_counts)))
         for (side, t, name), value in graph.fields.items():
             _frame(native, side, schema.types(side)[t])[name] = value
-        if graph.num_graphs > 1:
-            owners = {"node": graph.node_graph, "edge": graph.edge_graph}
-            for side, assign in zip(
-                SIDES, (native.set_batch_num_nodes, native.set_batch_num_edges)
-            ):
-                parts = owners[side].split(list(graph.counts(side)))
-                counts = (part.bincount(minlength=graph.num_graphs).to(idtype) for part in parts)
-                assign(dict(zip(schema.types(side), counts)))
+        if graph.num_graphs > 1 or masks is not None:
+            _set_batch(native, graph, masks)
         if schema.others:  # DGL has no way to batch attributes of the graph itself.
             origin = graph.origins[0][0]
             known = origin is not None and all(each is origin for each, _ in graph.origins)
@@ -165,6 +159,21 @@ class DGLBackend(Backend):
 
     def masking(self, masks: EdgeMasks, modules: Sequence[nn.Module]) -> AbstractContextManager:
         return intercepted(masks)
+
+
+def _set_batch(native: Any, graph: Graph, masks: EdgeMasks | None) -> None:
+    schema = graph.schema
+
+    def counts(owners: Sequence[Tensor]) -> list[Tensor]:
+        return [each.bincount(minlength=graph.num_graphs).to(schema.details) for each in owners]
+
+    with torch._C.DisableTorchFunction():  # DGL splits tensors by these, so masks must not see it.
+        owners = graph.edge_graph.split(list(graph.edge_counts))
+        nodes, edges = counts(graph.node_graph.split(list(graph.node_counts))), counts(owners)
+        if masks is not None:
+            edges = list(map(masks.count, edges, owners, graph.edge_indices))
+    native.set_batch_num_nodes(dict(zip(schema.node_types, nodes)))
+    native.set_batch_num_edges(dict(zip(schema.edge_types, edges)))
 
 
 def _edge_index(index: Any, relation: int) -> Tensor:

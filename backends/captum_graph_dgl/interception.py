@@ -19,7 +19,7 @@ from torch import Tensor
 from captum_graph.backend import wrapping
 from captum_graph.masking import EdgeMasks
 from captum_graph_dgl import kernels, mailbox
-from captum_graph_dgl.structure import FollowedIndex, ids_of
+from captum_graph_dgl.structure import FollowedIndex, ends_of, ids_of
 
 
 def _if_followed(ours: Callable) -> Callable:
@@ -63,6 +63,25 @@ def _to_simple(masks: EdgeMasks, original: Callable, index: Any) -> Any:
     return simple, counts, edge_maps
 
 
+def _slice(masks: EdgeMasks, original: Callable, index: Any, *sizes: Any) -> Any:
+    part = original(index, *sizes)
+    if not isinstance(index, FollowedIndex):
+        return part
+    counts, starts = (each.tonumpy().tolist() for each in sizes[2:])
+    ids = [old.narrow(0, start, count) for old, start, count in zip(index.ids, starts, counts)]
+    return FollowedIndex.adopt(part, masks, ids)
+
+
+def _line_graph(masks: EdgeMasks, original: Callable, index: Any, backtracking: bool) -> Any:
+    """A path of two edges has the product of their masks."""
+    line = original(index, backtracking)
+    if not isinstance(index, FollowedIndex):
+        return line
+    (ids,) = index.ids
+    first, second = (ids[end.long()] for end in ends_of(line, 0))
+    return FollowedIndex.adopt(line, masks, [masks.derive(lambda of: of(first) * of(second))])
+
+
 def _segments(
     masks: EdgeMasks, original: Callable, op: str, values: Tensor, offsets: Tensor
 ) -> Tensor:
@@ -84,6 +103,8 @@ _REPLACEMENTS: dict[tuple[str, str], Callable] = {
     ("dgl.core", "invoke_udf_reduce"): _if_followed(mailbox.reduce_mailboxes),
     ("dgl.readout", "readout_edges"): _if_followed(kernels.read_out_edges),
     ("dgl", "readout_edges"): _if_followed(kernels.read_out_edges),
+    ("dgl.readout", "softmax_edges"): _if_followed(kernels.softmax_by_graph),
+    ("dgl", "softmax_edges"): _if_followed(kernels.softmax_by_graph),
     ("dgl.heterograph_index", "create_unitgraph_from_coo"): _from_edges,
     ("dgl.heterograph_index", "create_heterograph_from_relations"): partial(
         _from_parts, lambda parts: [ids[0] for ids in parts]
@@ -91,6 +112,8 @@ _REPLACEMENTS: dict[tuple[str, str], Callable] = {
     ("dgl.batch", "disjoint_union"): partial(
         _from_parts, lambda parts: [torch.cat(ids) for ids in zip(*parts)]
     ),
+    ("dgl.batch", "slice_gidx"): _slice,
+    ("dgl.transforms.functional", "_CAPI_DGLHeteroLineGraph"): _line_graph,
     ("dgl.transforms.functional", "_CAPI_DGLToSimpleHetero"): _to_simple,
     ("dgl.backend", "segment_reduce"): _segments,
 }

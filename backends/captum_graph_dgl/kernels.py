@@ -111,8 +111,16 @@ def softmax_by_type(index: FollowedIndex, eids: Any, norm_by: str, *logits: Tens
 def read_out_edges(
     graph: Any, feat: str, weight: str | None = None, *, op: str = "sum", etype: Any = None
 ) -> Tensor:
-    index, data = graph._graph, graph.edges[etype].data
+    data = graph.edges[etype].data
     values = data[feat] if weight is None else data[feat] * data[weight]
+    return graph._graph.masks.reduce(values, *_by_graph(graph, etype), REDUCTIONS[op])
+
+
+def softmax_by_graph(graph: Any, feat: str, *, etype: Any = None) -> Tensor:
+    return graph._graph.masks.softmax(graph.edges[etype].data[feat], *_by_graph(graph, etype))
+
+
+def _by_graph(graph: Any, etype: Any) -> tuple[Tensor, Tensor, int]:
+    """Each edge's graph and id, and the number of graphs."""
     owner = torch.repeat_interleave(graph.batch_num_edges(etype).long())
-    ids = index.ids[graph.get_etype_id(etype)]
-    return index.masks.reduce(values, owner, ids, graph.batch_size, REDUCTIONS[op])
+    return owner, graph._graph.ids[graph.get_etype_id(etype)], graph.batch_size

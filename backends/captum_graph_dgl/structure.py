@@ -61,6 +61,9 @@ class FollowedIndex(HeteroGraphIndex):
     def edges(self, etype: int, order: str | None = None) -> Any:
         return self._followed(etype, super().edges(etype, order))
 
+    def find_edges(self, etype: int, eid: Tensor) -> Any:
+        return self._followed(etype, super().find_edges(etype, eid))
+
     def in_edges(self, etype: int, v: Tensor) -> Any:
         return self._followed(etype, super().in_edges(etype, v))
 

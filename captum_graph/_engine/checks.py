@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from captum_graph._engine.examples import Examples
-from captum_graph._engine.runner import Masking, Route, Runner
+from captum_graph._engine.runner import Masking, Runner
 from captum_graph._engine.survey import Profile
 from captum_graph._ragged import starts_of
 from captum_graph.errors import CaptumGraphWarning, SlowPathWarning, UnsupportedModelError
@@ -58,20 +58,22 @@ def check_masks(runner: Runner, profile: Profile, examples: Examples, masking: M
     if not traits:
         return
     examples = _witnesses(examples, [edge for shown in traits.values() for edge in shown])
-    if prove_masks(runner, profile, examples, masking):
+    if prove_masks(runner, profile, examples, masking, copies=True):
         profile.passed.update(traits)
 
 
 @torch.no_grad()
-def prove_masks(runner: Runner, profile: Profile, examples: Examples, masking: Masking) -> bool:
-    """The same on just these examples. Returns whether they were conclusive."""
-    problem, conclusive, route = _compare_with_deletion(runner, profile, examples)
+def prove_masks(
+    runner: Runner, profile: Profile, examples: Examples, masking: Masking, copies: bool = False
+) -> bool:
+    """The same on just these examples, or ``copies`` of them. Returns whether it is conclusive."""
+    problem, conclusive = _compare_with_deletion(runner, profile, examples, copies)
     if problem and masking == "message" and _messages_are_covered(runner, profile, examples):
-        problem, route = None, runner.route
+        problem = None
     if problem:
         raise UnsupportedModelError(f"{problem}. {_INSTEAD}")
     if conclusive:
-        profile.checked_routes |= route
+        profile.checked_routes.add(runner.route)
     return conclusive
 
 
@@ -107,16 +109,17 @@ class _Verdict(NamedTuple):
     problem: str | None
     conclusive: bool = True
     """``False`` if no deletion changed the output, as when it is saturated."""
-    route: Route = frozenset()
 
 
-def _compare_with_deletion(runner: Runner, profile: Profile, examples: Examples) -> _Verdict:
+def _compare_with_deletion(
+    runner: Runner, profile: Profile, examples: Examples, copies: bool
+) -> _Verdict:
     few = examples.size < 4
     trials = len(_DELETION_RATES) if examples.num_units < MANY_EDGES else 2 if few else 1
     scale = examples.known_outputs
     if scale is None and few:
         scale = runner.unchanged(examples)
-    separable = runner.level != "rows" and examples.graph.num_graphs == examples.size
+    separable = copies and runner.level != "rows" and examples.graph.num_graphs == examples.size
     if trials > 1 and separable and profile.batchable and trials * examples.cost <= _SMALL_UNION:
         # Small trials share a pass. If that goes wrong, the union may be to blame.
         with suppress(UnsupportedModelError):
@@ -130,7 +133,7 @@ def _run_trials(
     runner: Runner, profile: Profile, examples: Examples, trials: int, scale: Tensor | None
 ) -> _Verdict:
     rates = examples.graph.ends.new_tensor(_DELETION_RATES, dtype=torch.float32)
-    failure, compared, moved, route = None, False, scale is None, Route()
+    failure, compared, moved = None, False, scale is None
     for seed in range(trials):
         deleted = deletable(examples, rates[(examples.edge_owner + seed) % len(rates)], seed)
         try:
@@ -154,12 +157,12 @@ def _run_trials(
                 "through neighbours (median, LSTM), a reduction over all edges at once, and "
                 "TorchScript or compiled operators"
             )
-        compared, route = compared or bool(deleted.any()), route | runner.route
+        compared = compared or bool(deleted.any())
         if scale is not None and not moved:
             moved = not runner.agree(expected, scale.repeat(len(expected) // len(scale), 1))
     if failure is not None and not compared:
         raise deletion_error(failure) from failure
-    return _Verdict(None, moved, route)
+    return _Verdict(None, moved)
 
 
 def deletion_error(cause: Exception) -> UnsupportedModelError:

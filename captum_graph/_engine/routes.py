@@ -24,16 +24,16 @@ class Routes:
 
     def note(self, examples: Examples) -> None:
         """The last pass was under masks, on these examples."""
-        if not self.runner.route <= self.profile.checked_routes and examples.num_units > 0:
+        if self.runner.route not in self.profile.checked_routes and examples.num_units > 0:
             self._unchecked.setdefault(self.runner.route, examples)
 
     def check(self) -> None:
         """Raise unless masks equal deletion in all the passes since the last check."""
         unchecked, self._unchecked = self._unchecked, {}
         for route, examples in unchecked.items():
-            new = not route <= self.profile.checked_routes
+            new = route not in self.profile.checked_routes
             if new and prove_masks(self.runner, self.profile, examples, self.masking):
-                self.profile.checked_routes |= route
+                self.profile.checked_routes.add(route)
 
     def hold(self) -> bool:
         """As ``check``, for work that may be done again without masks."""

@@ -58,8 +58,8 @@ class Profile:
     """The variables per example from which computing only what each one reaches may pay."""
     passed: set[str] = field(default_factory=set)
     """The checks that need not run again."""
-    checked_routes: Route = frozenset()
-    """Where in the model masks were shown to equal deletion."""
+    checked_routes: set[Route] = field(default_factory=set)
+    """Those on which masks were shown to equal deletion."""
     warned: set[str] = field(default_factory=set)
     codes: dict[Field, Tensor] | None = None
     stamp: Any = None

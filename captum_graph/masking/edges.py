@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
 from captum_graph.masking import normalisers, reductions, sparse
-from captum_graph.masking.primitives import METADATA, along
+from captum_graph.masking.primitives import METADATA, along, at_most_one, once
 from captum_graph.masking.provenance import FOLLOWED, LOOKUPS, MOVES
 from captum_graph.masking.state import Kind, MaskState
 
@@ -82,6 +82,20 @@ class EdgeMasks(MaskState, TorchFunctionMode):
     def reduce(self, messages: Tensor, index: Tensor, ids: Tensor, size: int, how: str) -> Tensor:
         """For backends: ``"sum"``, ``"mean"``, ``"amax"`` or ``"amin"`` of messages into bins."""
         return _into_bins(messages, index, ids, size, how)
+
+    def count(self, stored: Tensor, bins: Tensor, edges: Tensor) -> Tensor:
+        """For backends: how many of the followed ``edges`` are ``stored`` in each of their bins.
+
+        The counts still split tensors. As real numbers, they lose the edges that fade.
+        """
+
+        @once
+        def existing() -> Tensor:
+            weights = self.weights_of(self.provenance.ids(edges)[0])
+            total = weights.new_zeros(len(stored)).index_add(0, bins, weights)
+            return self.note(total, Kind.TOTAL, lambda: at_most_one(total))
+
+        return stored if self.weights is None else self.note(stored, Kind.COUNT, existing)
 
     def softmax(self, logits: Tensor, index: Tensor, ids: Tensor, size: int) -> Tensor:
         """For backends: normalise ``logits`` over the entries that share an index."""
@@ -213,6 +227,8 @@ class EdgeMasks(MaskState, TorchFunctionMode):
         notes = [self.noted(value, Kind.COUNT) for value in args[:operands]]
         if name not in _COUNT_ARITHMETIC or not isinstance(result, Tensor) or not any(notes):
             return result
+        if name == "repeat_interleave" and len(args) == 1 and "repeats" not in kwargs:
+            return result  # The counts are the repeats, and not what is repeated.
         soft = [note.companion() if note else value for note, value in zip(notes, args)]
         if result.is_floating_point():
             cast = [self._copy_like(v, result) if note else v for note, v in zip(notes, soft)]
