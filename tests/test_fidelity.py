@@ -96,3 +96,16 @@ def test_works_where_masks_cannot_follow():
 def test_bad_arguments(scores, options, message):
     with pytest.raises(InputError, match=message):
         fidelity(GraphNet(), [make_graph()], scores, task="multiclass", **options)
+
+
+def test_a_model_that_fails_once_no_edge_is_left():
+    def total(x, edge_index):
+        return gnn.SimpleConv()(x, edge_index).sum(0)
+
+    def needing_edges(x, edge_index):
+        return total(x, edge_index) + 0 * edge_index.max()
+
+    graph = make_graph()
+    scores, setting = torch.rand(graph.num_edges), {"task": "multiclass", "fraction": 1.0}
+    expected = fidelity(total, graph, scores, **setting)
+    assert_close(fidelity(needing_edges, graph, scores, **setting), expected)

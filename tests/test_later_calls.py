@@ -6,6 +6,7 @@ import weakref
 from copy import deepcopy
 from functools import partial
 
+import dgl
 import pytest
 import torch
 import torch_geometric.nn as gnn
@@ -13,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Data, HeteroData
 
-from captum_graph.attr import TAGE, GradCam, PGExplainer, Saliency
+from captum_graph.attr import TAGE, GradCam, IntegratedGradients, PGExplainer, Saliency
 from captum_graph.errors import InputError, SlowPathWarning, UnsupportedModelError
 from captum_graph.metrics import fidelity
 from captum_graph.testing import check_model
@@ -270,3 +271,32 @@ def test_statistics_that_move_even_in_eval_mode_are_put_back(hidden):
     for each in (method, method, Saliency(model)):
         each.attribute(graph)
         assert_close(norm.state_dict(), before)
+
+
+class CachingPaths(nn.Module):
+    """Keeps the metapaths of the last graph that it saw, as DGL's example of HAN does."""
+
+    def __init__(self):
+        super().__init__()
+        self.graph, self.paths = None, {}
+
+    def forward(self, g):
+        if self.graph is not g:
+            self.graph = g
+            self.paths["aba"] = dgl.metapath_reachable_graph(g, ["ab", "ba"])
+        return {"a": dgl.ops.copy_u_sum(self.paths["aba"], g.nodes["a"].data["feat"]).tanh()}
+
+
+def test_a_cache_in_a_dict_is_put_back():
+    pairs = torch.randint(20, (2, 30))
+    graph = dgl.heterograph(
+        {("a", "ab", "b"): tuple(pairs), ("b", "ba", "a"): tuple(pairs.flip(0))}, {"a": 20, "b": 20}
+    )
+    graph.nodes["a"].data["feat"] = torch.randn(20, 2)
+    model = CachingPaths()
+    expected = model(graph)
+    scores = IntegratedGradients(model).attribute(graph, target=0, index=("a", pairs[0, 0]))
+    assert_close(sum(map(torch.sum, scores.values())), expected["a"][pairs[0, 0], 0])
+    assert_close(model(graph), expected)
+    Saliency(unused := CachingPaths()).attribute(graph, index=("a", pairs[0, 0]))
+    assert not unused.paths

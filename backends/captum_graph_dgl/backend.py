@@ -171,7 +171,8 @@ def _set_batch(native: Any, graph: Graph, masks: EdgeMasks | None) -> None:
         owners = graph.edge_graph.split(list(graph.edge_counts))
         nodes, edges = counts(graph.node_graph.split(list(graph.node_counts))), counts(owners)
         if masks is not None:
-            edges = list(map(masks.count, edges, owners, graph.edge_indices))
+            ids = [masks.provenance.ids(index)[0] for index in graph.edge_indices]
+            edges = list(map(masks.count, edges, owners, ids))
     native.set_batch_num_nodes(dict(zip(schema.node_types, nodes)))
     native.set_batch_num_edges(dict(zip(schema.edge_types, edges)))
 

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from captum_graph.backend import wrapping
 from captum_graph.masking import EdgeMasks
-from captum_graph_dgl import kernels, mailbox
-from captum_graph_dgl.structure import FollowedIndex, ends_of, ids_of
+from captum_graph_dgl import kernels, mailbox, paths
+from captum_graph_dgl.structure import FollowedIndex, ids_of
 
 
 def _if_followed(ours: Callable) -> Callable:
@@ -72,16 +72,6 @@ def _slice(masks: EdgeMasks, original: Callable, index: Any, *sizes: Any) -> Any
     return FollowedIndex.adopt(part, masks, ids)
 
 
-def _line_graph(masks: EdgeMasks, original: Callable, index: Any, backtracking: bool) -> Any:
-    """A path of two edges has the product of their masks."""
-    line = original(index, backtracking)
-    if not isinstance(index, FollowedIndex):
-        return line
-    (ids,) = index.ids
-    first, second = (ids[end.long()] for end in ends_of(line, 0))
-    return FollowedIndex.adopt(line, masks, [masks.derive(lambda of: of(first) * of(second))])
-
-
 def _segments(
     masks: EdgeMasks, original: Callable, op: str, values: Tensor, offsets: Tensor
 ) -> Tensor:
@@ -113,7 +103,9 @@ _REPLACEMENTS: dict[tuple[str, str], Callable] = {
         _from_parts, lambda parts: [torch.cat(ids) for ids in zip(*parts)]
     ),
     ("dgl.batch", "slice_gidx"): _slice,
-    ("dgl.transforms.functional", "_CAPI_DGLHeteroLineGraph"): _line_graph,
+    ("dgl.transforms.functional", "_CAPI_DGLHeteroLineGraph"): paths.line_graph,
+    ("dgl.transforms", "metapath_reachable_graph"): paths.along_metapath,
+    ("dgl", "metapath_reachable_graph"): paths.along_metapath,
     ("dgl.transforms.functional", "_CAPI_DGLToSimpleHetero"): _to_simple,
     ("dgl.backend", "segment_reduce"): _segments,
 }

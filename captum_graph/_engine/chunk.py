@@ -183,7 +183,12 @@ class Chunk:
             # Replaying a mask that was shown to equal deletion is several times faster.
             if isinstance(tape, Tape) and is_finite(masked := _for_each(tape, points)):
                 return masked
-            return _for_each(exact, points)
+            try:
+                return _for_each(exact, points)
+            except UnsupportedModelError:  # Some models fail once no edge is left.
+                if not self.masks_follow():
+                    raise
+            return _for_each(self.plain_model(copies, sanitise=True), points.to(self.inputs.dtype))
 
         return outputs
 
@@ -314,7 +319,7 @@ def _really_deleted(variables: Variables, point: Tensor) -> Tensor:
         return variables.job.runner.outputs(examples.without(examples.on_edges(point == 0, False)))
     except torch.cuda.OutOfMemoryError:
         raise
-    except (IndexError, RuntimeError, ValueError) as error:
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
         raise checks.deletion_error(error) from error
 
 

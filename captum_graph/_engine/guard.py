@@ -19,6 +19,7 @@ from captum_graph.masking.indexing import visible_indexing
 
 # Modules and the global generator are shared, so two threads take turns.
 _TURN = threading.RLock()
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 _ON_CUDNN = (nn.RNNBase, nn.Conv1d, nn.Conv2d)
 
 
@@ -53,6 +54,7 @@ class Guard:
         self._overrides: Callable[[nn.Module], dict[str, Any]] = lambda module: {}
         self._saved: dict[int, tuple[bool, dict[str, Any], dict[str, Any]]] = {}
         self._buffer_values: list[tuple[Tensor, Tensor]] | None = None
+        self._caches: list[tuple[dict, dict]] = []
         self._thread: int | None = None
         self._cudnn = torch.backends.cudnn.enabled
 
@@ -65,6 +67,12 @@ class Guard:
                 state = (module.training, dict(vars(module)), dict(module._buffers.items()))
                 self._saved[id(module)] = state
             self.modules += new
+            self._caches += [
+                (value, dict(value))
+                for module in new
+                for name, value in vars(module).items()
+                if type(value) is dict and name not in _TORCHS_OWN
+            ]
             self._copy_buffers(new)
             # cuDNN has no backward pass for an RNN in eval mode, and rounds to TF32 unasked.
             if any(isinstance(module, _ON_CUDNN) for module in new):
@@ -139,9 +147,21 @@ class Guard:
                 module._buffers[name] = buffer
             if module.training != training:  # TorchScript keeps it elsewhere.
                 module.training = training
+        for cache, entries in reversed(self._caches):
+            _restore_cache(cache, entries)
         for buffer, values in reversed(self._buffer_values or ()):
             if not torch.equal(buffer, values):
                 buffer.data.copy_(values)
+
+
+def _restore_cache(cache: dict, entries: dict) -> None:
+    """Else the model would go on with what it made of our graphs. Its counters may stay."""
+    for key in cache.keys() - entries.keys():
+        if type(cache[key]) not in IMMUTABLE:
+            del cache[key]
+    for key, value in entries.items():
+        if key not in cache or type(cache[key]) not in IMMUTABLE:
+            cache[key] = value
 
 
 @contextmanager

@@ -83,15 +83,15 @@ class EdgeMasks(MaskState, TorchFunctionMode):
         """For backends: ``"sum"``, ``"mean"``, ``"amax"`` or ``"amin"`` of messages into bins."""
         return _into_bins(messages, index, ids, size, how)
 
-    def count(self, stored: Tensor, bins: Tensor, edges: Tensor) -> Tensor:
-        """For backends: how many of the followed ``edges`` are ``stored`` in each of their bins.
+    def count(self, stored: Tensor, bins: Tensor, ids: Tensor) -> Tensor:
+        """For backends: how many edges are ``stored`` in each of their bins.
 
         The counts still split tensors. As real numbers, they lose the edges that fade.
         """
 
         @once
         def existing() -> Tensor:
-            weights = self.weights_of(self.provenance.ids(edges)[0])
+            weights = self.weights_of(ids)
             total = weights.new_zeros(len(stored)).index_add(0, bins, weights)
             return self.note(total, Kind.TOTAL, lambda: at_most_one(total))
 
@@ -209,16 +209,20 @@ class EdgeMasks(MaskState, TorchFunctionMode):
 
     def _unique(self, index: Tensor, kwargs: dict) -> Any:
         dim = kwargs.get("dim")
-        if kwargs.get("return_counts") or (dim is None and index.dim() != 1):
+        if dim is None and index.dim() != 1:
             return NotImplemented
-        distinct, group = torch.unique(index, return_inverse=True, dim=dim)
+        distinct, group, counts = torch.unique(index, True, True, True, dim)
         dim = (dim or 0) % index.dim()
         if len(group) > 0:
             ids = self.provenance.ids(index).movedim(dim, -1).reshape(-1, len(group)).amax(0)
             merged, shares = self.merge(ids, group, distinct.shape[dim])
             self.provenance.track(distinct, along(merged, dim, index.dim()))
             self.provenance.track(group, shares)
-        return (distinct, group) if kwargs.get("return_inverse") else distinct
+            if kwargs.get("return_counts"):
+                self.count(counts, group, ids)
+        extras = {"return_inverse": group, "return_counts": counts}
+        wanted = [value for name, value in extras.items() if kwargs.get(name)]
+        return (distinct, *wanted) if wanted else distinct
 
     def _use_count(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         """An integer degree turns back into its differentiable self when it becomes a float."""

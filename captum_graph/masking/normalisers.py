@@ -39,6 +39,8 @@ def reciprocal_rule(
         if present is None:
             # Models overwrite this result, which never needed a gradient before.
             return operation(*args, **kwargs).clone() if saves_result else NotImplemented
+        if present.dtype != args[position].dtype:  # The total has been cast since.
+            present = present.to(args[position].dtype)
         gone = present == 0
         whole = torch.where(gone, 1.0, args[position] / torch.where(gone, 1.0, present))
         return operation(*args[:position], whole, *args[position + 1 :], **kwargs) * present
