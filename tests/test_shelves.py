@@ -12,7 +12,7 @@ from torch.utils.data import Subset
 from torch_geometric.data import Batch, Data, InMemoryDataset
 from torch_geometric.loader import DataLoader
 
-from captum_graph._engine import inputs, sizing
+from captum_graph._engine import sizing, validation
 from captum_graph.attr import Saliency
 from captum_graph.errors import InputError
 from helpers import FEATURES as D
@@ -99,7 +99,7 @@ def test_scores_equal_autograd_without_reading_each_graph(form, sizes, elements)
     graphs = make([(6, 9), *sizes])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sizing, "_CPU_CHUNK_ELEMENTS", elements)
-        patch.setattr(inputs, "union", only_of_one)
+        patch.setattr(validation, "union", only_of_one)
         scores = explain(SHELVED[form](graphs), dgl_model if "dgl" in form else model)
     assert_close(scores, list(map(gradients, graphs)))
 

@@ -12,22 +12,22 @@ from torch import Tensor
 from torch.utils import data
 
 from captum_graph._engine.binding import Binding, constant, parameters_of
+from captum_graph._engine.loaders import behind_loader, shuffles
 from captum_graph._engine.shelves import unions_from
 from captum_graph._engine.strays import Strays
+from captum_graph._engine.validation import check_finite, validated_union
 from captum_graph.backend import Backend, Shelf, backend_for, backend_named
 from captum_graph.errors import InputError
-from captum_graph.graph import Field, Graph, Schema, union
-from captum_graph.masking.primitives import is_finite
+from captum_graph.graph import Field, Graph, Schema
 
 _SAMPLES = 8
-_RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
 class Inputs:
     """One graph or batch (``single``), or any iterable of them."""
 
     def __init__(self, given: Any, ordered: bool = True) -> None:
-        if ordered and _shuffles(given):
+        if ordered and shuffles(given):
             raise InputError(
                 "the loader shuffles, so scores could not be matched to graphs: "
                 "pass shuffle=False, or the dataset itself"
@@ -69,10 +69,8 @@ class Inputs:
         self, schema: Schema, read: Collection[Field], budget: int, strays: Strays
     ) -> Iterator[Graph]:
         """Unions of consecutive items, of about ``budget`` nodes and edges, with no small rest."""
-        many, items = (
-            budget > 0 and (self.expected_graphs or 0) >= _SAMPLES,
-            _behind_loader(self._items),
-        )
+        items = behind_loader(self._items)
+        many = budget > 0 and (self.expected_graphs or 0) >= _SAMPLES
         shelf = _shelf(self.backend, items, schema) if many else None
         if shelf is None:
             yield from self._read_blocks(schema, read, budget, strays)
@@ -82,7 +80,7 @@ class Inputs:
                 natives = (_graph_in(items[number]) for number in run)
                 graphs = [read_detached(self.backend, native, schema) for native in natives]
                 block = validated_union(graphs, (), run.start)
-            _check_finite(block, read, run.start)
+            check_finite(block, read, run.start)
             yield block
 
     def _read_blocks(
@@ -105,21 +103,6 @@ class Inputs:
                 del pending[:count], totals[:count]
         if pending:
             yield validated_union(pending, read, position)
-
-
-def _behind_loader(given: Any) -> Any:
-    """The dataset of a loader that would only batch it in order, which we do more quickly."""
-    if not isinstance(given, data.DataLoader) or given.num_workers or given.drop_last:
-        return given
-    backend = backend_named(type(given).__module__.partition(".")[0])
-    plain = (
-        type(given.batch_sampler) is data.BatchSampler
-        and given.batch_sampler.sampler is given.sampler
-        and type(given.sampler) is data.SequentialSampler
-        and given.sampler.data_source is given.dataset
-        and isinstance(given.dataset, (Iterable, data.Subset))
-    )
-    return given.dataset if plain and backend and backend.only_batches(given) else given
 
 
 def _shelf(backend: Backend, items: Any, schema: Schema) -> Shelf | None:
@@ -157,16 +140,6 @@ def usual_features(backend: Backend, graph: Graph | Schema) -> list[Field]:
     return [field for field in graph.fields if field.name in backend.feature_names[field.side][:1]]
 
 
-def _shuffles(loader: Any) -> bool:
-    if not isinstance(loader, data.DataLoader):
-        return False
-    samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", loader.batch_sampler))
-    return any(
-        isinstance(sampler, _RANDOM_SAMPLERS) or getattr(sampler, "shuffle", False)
-        for sampler in samplers
-    )
-
-
 def is_one_graph(value: Any) -> bool:
     """A graph, a batch, or a tuple such as ``(smiles, graph, label)``."""
     if not isinstance(value, tuple) or len(value) < 2:
@@ -183,60 +156,6 @@ def _graph_in(item: Any) -> Any:
             f"{type(item).__name__} holds {len(graphs)}"
         )
     return graphs[0]
-
-
-def validated_union(graphs: Sequence[Graph], read: Collection[Field], position: int = 0) -> Graph:
-    """Join graphs, and refuse them if they are broken. ``read`` are the fields that matter."""
-    try:
-        joined = union(graphs)
-    except RuntimeError as error:
-        raise InputError(
-            f"the graphs from number {position} on differ in device, or in the width of a "
-            f"field: {error}"
-        ) from error
-    schema = joined.schema
-    for t, (index, ends) in enumerate(zip(joined.edge_indices, schema.end_types)):
-        if len(graphs) == 1 and _within(index, min(joined.node_counts[end] for end in ends)):
-            continue
-        # An edge past the end of its own graph would land in the next one.
-        edge_counts = index.new_tensor([graph.edge_counts[t] for graph in graphs])
-        node_counts = index.new_tensor([[g.node_counts[end] for g in graphs] for end in ends])
-        item = torch.repeat_interleave(edge_counts)
-        local = index - (node_counts.cumsum(1) - node_counts).gather(1, item.expand(2, -1))
-        room = node_counts.gather(1, item.expand(2, -1)) - local
-        if index.numel() > 0 and (local.min() < 0 or room.min() < 1):
-            outside = (local < 0) | (room < 1)
-            row, edge = outside.nonzero()[0].tolist()
-            culprit = int(item[edge])
-            number = position + sum(graph.num_graphs for graph in graphs[:culprit])
-            raise InputError(
-                f"edge_index of graph {number} refers to node {int(local[row, edge])}, "
-                f"but there are only {int(node_counts[row, culprit])} nodes"
-            )
-    if any(graph.batch is not None for graph in graphs):
-        source, target = joined.node_graph[joined.ends]
-        if (source != target).any():
-            raise InputError("edge_index joins nodes of different graphs in the batch")
-    _check_finite(joined, read, position)
-    return joined
-
-
-def _check_finite(joined: Graph, read: Collection[Field], position: int) -> None:
-    for field in read:
-        values = joined.fields[field]
-        if values.is_floating_point() and not is_finite(values):
-            flat = joined.offsets(field.side)[field.type] + int(
-                (~values.isfinite()).nonzero()[0, 0]
-            )
-            owner = joined.node_graph if field.side == "node" else joined.edge_graph
-            raise InputError(
-                f"{joined.schema.label(field)} of graph {position + int(owner[flat])} "
-                "holds NaN or infinity"
-            )
-
-
-def _within(index: Tensor, count: int) -> bool:
-    return index.numel() == 0 or all(0 <= int(end) < count for end in index.aminmax())
 
 
 def captum_call(model: Callable[..., Any], x: Tensor, extra: Sequence[Any]) -> tuple[Any, Binding]:

@@ -17,13 +17,7 @@ from captum_graph._engine.cropping import Begin, crops
 from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.focus import Focus, read_focus
 from captum_graph._engine.guard import Guard, guarded
-from captum_graph._engine.inputs import (
-    Inputs,
-    captum_call,
-    read_detached,
-    usual_features,
-    validated_union,
-)
+from captum_graph._engine.inputs import Inputs, captum_call, read_detached, usual_features
 from captum_graph._engine.memory import check_pass, keep_freed_blocks
 from captum_graph._engine.neighbourhoods import Context
 from captum_graph._engine.reach import measure_reach, on_whole_graph, reach_holds
@@ -35,6 +29,7 @@ from captum_graph._engine.sizing import Sizing
 from captum_graph._engine.strays import Strays
 from captum_graph._engine.survey import survey
 from captum_graph._engine.ties import find_partners, number_units
+from captum_graph._engine.validation import validated_union
 from captum_graph._progress import progress
 from captum_graph.errors import BindingError, InputError
 from captum_graph.graph import Graph, Schema
