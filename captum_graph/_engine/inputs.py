@@ -14,7 +14,7 @@ from torch.utils import data
 from captum_graph._engine.binding import Binding, constant, parameters_of
 from captum_graph._engine.loaders import behind_loader, shuffles
 from captum_graph._engine.shelves import unions_from
-from captum_graph._engine.strays import Strays
+from captum_graph._engine.strays import Needed, Strays
 from captum_graph._engine.validation import check_finite, validated_union
 from captum_graph.backend import Backend, Shelf, backend_for, backend_named
 from captum_graph.errors import InputError
@@ -66,14 +66,14 @@ class Inputs:
         return natives
 
     def blocks(
-        self, schema: Schema, read: Collection[Field], budget: int, strays: Strays
+        self, schema: Schema, read: Collection[Field], budget: int, needed: Needed
     ) -> Iterator[Graph]:
         """Unions of consecutive items, of about ``budget`` nodes and edges, with no small rest."""
         items = behind_loader(self._items)
         many = budget > 0 and (self.expected_graphs or 0) >= _SAMPLES
         shelf = _shelf(self.backend, items, schema) if many else None
         if shelf is None:
-            yield from self._read_blocks(schema, read, budget, strays)
+            yield from self._read_blocks(schema, read, budget, needed)
             return
         for run, block in unions_from(shelf, schema, budget):
             if block is None:  # Reading each graph names the fault.
@@ -84,9 +84,10 @@ class Inputs:
             yield block
 
     def _read_blocks(
-        self, schema: Schema, read: Collection[Field], budget: int, strays: Strays
+        self, schema: Schema, read: Collection[Field], budget: int, needed: Needed
     ) -> Iterator[Graph]:
         backend, position = self.backend, 0
+        strays = Strays(backend, self.samples[0], needed)
         pending: list[Graph] = []
         totals = [0]
         for native in self.natives():

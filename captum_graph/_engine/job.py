@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -26,7 +25,6 @@ from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.routes import Routes
 from captum_graph._engine.runner import Level, Runner
 from captum_graph._engine.sizing import Sizing
-from captum_graph._engine.strays import Strays
 from captum_graph._engine.survey import survey
 from captum_graph._engine.ties import find_partners, number_units
 from captum_graph._engine.validation import validated_union
@@ -222,13 +220,10 @@ class Job:
         if self.inputs.single:
             return iter([self.sample])
         budget = min(passes * self.sizing.budget, _LARGEST_BLOCK)
-        return self.inputs.blocks(self.profile.schema, self.profile.read, budget, self._strays)
-
-    @cached_property
-    def _strays(self) -> Strays:
-        return Strays(self.runner.backend, self.inputs.samples[0], self._needed)
+        return self.inputs.blocks(self.profile.schema, self.profile.read, budget, self._needed)
 
     def _needed(self, native: Any, schema: Schema) -> list[str]:
+        """The attributes that the model uses of a graph that is unlike the first."""
         runner, binding = self.runner, self.runner.binding
         with suppress(BindingError):  # A further field may leave it open which one to pass.
             links = runner.level == "link"

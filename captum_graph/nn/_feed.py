@@ -14,7 +14,6 @@ from captum_graph._engine.binding import bind
 from captum_graph._engine.examples import Examples, consecutive, whole_graphs
 from captum_graph._engine.inputs import Inputs, usual_features
 from captum_graph._engine.runner import private_copy
-from captum_graph._engine.strays import Strays
 from captum_graph.errors import InputError
 from captum_graph.graph import Graph, Schema
 
@@ -33,9 +32,8 @@ class Feed:
 
     def blocks(self, budget: int) -> Iterator[Graph]:
         """Unions of about ``budget`` nodes and edges, in order."""
-        strays = Strays(self._backend, self._inputs.samples[0], self._needed)
         features = usual_features(self._backend, self.schema)
-        return self._inputs.blocks(self.schema, features, budget, strays)
+        return self._inputs.blocks(self.schema, features, budget, self._needed)
 
     def _needed(self, native: Any, _: Schema) -> list[str]:
         """The encoder is not probed here, so it is taken to read all features."""
