@@ -15,6 +15,7 @@ from captum_graph import MaskedModel, metrics
 from captum_graph._engine import local
 from captum_graph.attr import TAGE, IntegratedGradients, Occlusion, Saliency
 from test_fast_paths import REWRITTEN, fused
+from test_shelves import Stored
 from zoo import METHODS, ON_ENCODERS, GraphNet, NodeNet, explainer, make_dataset, make_graph
 
 GPU = "cuda"
@@ -117,6 +118,16 @@ def test_metrics(assert_same_elsewhere):
         ]
 
     assert_same_elsewhere(work, GraphNet(), make_dataset())
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_graphs_that_are_read_in_bulk(stored, assert_same_elsewhere):
+    def work(model, graphs):
+        with torch.device("cpu"):
+            dataset = Stored(graphs) if stored else graphs
+        return Saliency(model).attribute(dataset, 0)
+
+    assert_same_elsewhere(work, GraphNet(), make_dataset(12))
 
 
 def test_masked_model(assert_same_elsewhere):
