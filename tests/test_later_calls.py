@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch_geometric.data import Data, HeteroData
 
 from captum_graph.attr import TAGE, GradCam, IntegratedGradients, PGExplainer, Saliency
+from captum_graph.backend import backend_called
 from captum_graph.errors import InputError, SlowPathWarning, UnsupportedModelError
 from captum_graph.metrics import fidelity
 from captum_graph.testing import check_model
@@ -300,3 +301,24 @@ def test_a_cache_in_a_dict_is_put_back():
     assert_close(model(graph), expected)
     Saliency(unused := CachingPaths()).attribute(graph, index=("a", pairs[0, 0]))
     assert not unused.paths
+
+
+@pytest.mark.parametrize("backend", ["pyg", "dgl"])
+def test_a_masked_pass_is_freed_without_a_collection(backend):
+    edges, x, passes = random_edges(9, 20), torch.randn(9, D), []
+
+    def model(g):
+        if backend == "dgl":
+            rows = dgl.ops.copy_u_sum(g, g.ndata["feat"])
+        else:
+            rows = gnn.SimpleConv()(g.x, g.edge_index)
+        passes.append(weakref.ref(rows))
+        return rows.tanh().sum(0)
+
+    graph = backend_called(backend).from_tensors(edges, x)
+    gc.disable()
+    try:
+        Saliency(model).attribute(graph)
+        assert passes and not any(each() is not None for each in passes)
+    finally:
+        gc.enable()

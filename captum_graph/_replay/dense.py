@@ -1,7 +1,6 @@
 """Large linear layers on oneDNN. Torch's own product leaves AVX-512 unused on AMD's processors.
 
-They run as convolutions of one pixel, since oneDNN's linear layer keeps half a MiB for each
-number of rows that it has met.
+They run as convolutions of one pixel, which on wide layers are quicker than its linear layer.
 """
 
 from __future__ import annotations
@@ -46,6 +45,11 @@ def _work(outputs: int, inputs: int) -> int:
     return outputs * inputs + _MOVING * (outputs + inputs)
 
 
+def _rounded(height: int) -> int:
+    """Down to one of 16 in each doubling. Every new height costs oneDNN memory that it keeps."""
+    return height - height % (1 << max(height.bit_length() - 5, 0))
+
+
 class Kernel:
     """A weight as oneDNN takes it.
 
@@ -59,7 +63,7 @@ class Kernel:
         self._values = self._weight.contiguous()[:, :, None, None]
         if rows is not None:
             self._values = torch.ops.mkldnn._reorder_convolution_weight(
-                self._values, *_GEOMETRY, [1, weight.shape[1], 1, rows]
+                self._values, *_GEOMETRY, [1, weight.shape[1], 1, _rounded(rows)]
             )
 
     @cached_property
@@ -67,11 +71,9 @@ class Kernel:
         return Kernel(self._weight.T, self._rows)
 
     def times(self, rows: Tensor, bias: Tensor | None) -> Tensor:
-        # Each height is compiled anew, so single products get only 16 of them to a doubling.
-        spare = len(rows) % (1 << max(len(rows).bit_length() - 5, 0))
-        if self._rows is not None or spare == 0:
+        most, rest = rows.split([_rounded(len(rows)), len(rows) - _rounded(len(rows))])
+        if len(rest) == 0:
             return self._convolve(rows, bias)
-        most, rest = rows.split([len(rows) - spare, spare])
         return torch.cat([self._convolve(most, bias), F.linear(rest, self._weight, bias)])
 
     def _convolve(self, rows: Tensor, bias: Tensor | None) -> Tensor:

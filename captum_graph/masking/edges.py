@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -88,12 +89,13 @@ class EdgeMasks(MaskState, TorchFunctionMode):
 
         The counts still split tensors. As real numbers, they lose the edges that fade.
         """
+        state = weakref.proxy(self)  # A cycle would keep the whole pass until the next collection.
 
         @once
         def existing() -> Tensor:
-            weights = self.weights_of(ids)
+            weights = state.weights_of(ids)
             total = weights.new_zeros(len(stored)).index_add(0, bins, weights)
-            return self.note(total, Kind.TOTAL, lambda: at_most_one(total))
+            return state.note(total, Kind.TOTAL, lambda: at_most_one(total))
 
         return stored if self.weights is None else self.note(stored, Kind.COUNT, existing)
 
