@@ -45,7 +45,7 @@ def _work(outputs: int, inputs: int) -> int:
     return outputs * inputs + _MOVING * (outputs + inputs)
 
 
-def _rounded(height: int) -> int:
+def rounded(height: int) -> int:
     """Down to one of 16 in each doubling. Every new height costs oneDNN memory that it keeps."""
     return height - height % (1 << max(height.bit_length() - 5, 0))
 
@@ -63,7 +63,7 @@ class Kernel:
         self._values = self._weight.contiguous()[:, :, None, None]
         if rows is not None:
             self._values = torch.ops.mkldnn._reorder_convolution_weight(
-                self._values, *_GEOMETRY, [1, weight.shape[1], 1, _rounded(rows)]
+                self._values, *_GEOMETRY, [1, weight.shape[1], 1, rounded(rows)]
             )
 
     @cached_property
@@ -71,7 +71,7 @@ class Kernel:
         return Kernel(self._weight.T, self._rows)
 
     def times(self, rows: Tensor, bias: Tensor | None) -> Tensor:
-        most, rest = rows.split([_rounded(len(rows)), len(rows) - _rounded(len(rows))])
+        most, rest = rows.split([rounded(len(rows)), len(rows) - rounded(len(rows))])
         if len(rest) == 0:
             return self._convolve(rows, bias)
         return torch.cat([self._convolve(most, bias), F.linear(rest, self._weight, bias)])

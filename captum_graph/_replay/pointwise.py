@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
+from captum_graph._replay.dense import rounded
 from captum_graph._replay.product import DTYPES
 from captum_graph._replay.rowwise import gather_index
 from captum_graph._replay.tape import Step
@@ -35,7 +36,9 @@ def tanh(values: Tensor) -> Tensor:
 class _Tanh(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
-        result = values.detach().view(-1).to_mkldnn().tanh_().to_dense().resize_(values.shape)
+        flat, most = values.detach().view(-1), rounded(values.numel())
+        parts = flat[:most].to_mkldnn().tanh_().to_dense(), flat[most:].tanh()
+        result = torch.cat(parts).resize_(values.shape)
         ctx.save_for_backward(result)
         return result
 
