@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
 def starts_of(counts: Tensor) -> Tensor:
     """Where each group begins, when groups of these sizes lie end to end."""
     return counts.cumsum(0) - counts
+
+
+def pointers(group: Tensor, size: int) -> Tensor:
+    """Where each of ``size`` groups begins once they are in order, and then the total."""
+    return F.pad(group.bincount(minlength=size).cumsum(0), (1, 0))
 
 
 def share_of(counts: Tensor, fraction: float) -> Tensor:

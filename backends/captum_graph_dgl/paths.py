@@ -33,11 +33,8 @@ def along_metapath(masks: EdgeMasks, original: Callable, g: Any, metapath: Any) 
         path, edge = Groups(senders, height).members(target)
         pairs, pair = (source[path] * width + receivers[edge]).unique(return_inverse=True)
         longer = _product(masks, ids[path], index.ids[relation][edge])
-        source, target, ids = (
-            pairs // width,
-            pairs % width,
-            masks.merge(longer, pair, len(pairs))[0],
-        )
+        ids = masks.merge(longer, pair, len(pairs))[0]
+        source, target = pairs // width, pairs % width
     source, target = (end.long() for end in ends_of(reachable._graph, 0))
     places = torch.searchsorted(pairs, source * width + target)
     FollowedIndex.adopt(reachable._graph, masks, [ids[places]])

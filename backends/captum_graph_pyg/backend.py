@@ -9,12 +9,12 @@ from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.loader.dataloader import Collater, DataLoader
 from torch_geometric.nn import HeteroConv, MessagePassing
 
+from captum_graph._ragged import pointers
 from captum_graph.backend import Backend, Getter, Shelf
 from captum_graph.errors import InputError
 from captum_graph.graph import EdgeType, Field, Graph, Schema, join
@@ -90,7 +90,7 @@ class PyGBackend(Backend):
             if graph.num_graphs == 1:
                 ptr = batch.new_tensor([0, count])
             else:
-                ptr = F.pad(batch.bincount(minlength=graph.num_graphs).cumsum(0), (1, 0))
+                ptr = pointers(batch, graph.num_graphs)
             items_of(data, key).update(num_nodes=count, batch=batch, ptr=ptr)
         self._with_fields(data, graph)
         for key, name, hops in details.sampling:

@@ -12,6 +12,7 @@ from torch_geometric.data import Data, InMemoryDataset
 from captum_graph._ragged import expand_ranges
 from captum_graph.backend import Shelf
 from captum_graph.graph import Field, Schema
+from captum_graph_pyg.stores import items_of
 
 _READERS = ("__getitem__", "__iter__", "__len__", "get", "indices", "len")
 _NODES = Field("node", 0, "x")
@@ -27,7 +28,7 @@ def shelf(items: Any, schema: Schema) -> Shelf | None:
 
 
 def _of_list(graphs: list[Any], schema: Schema) -> Shelf | None:
-    stores = [graph._store._mapping for graph in graphs]
+    stores = [items_of(graph, None) for graph in graphs]
     if "batch" in stores[0]:
         return None
     edges = [store["edge_index"] for store in stores]
@@ -89,7 +90,7 @@ def _of_stored(dataset: Any, schema: Schema) -> Shelf | None:
 
 def _is_outdated(dataset: Any, tables: dict[str, Tensor]) -> bool:
     """The dataset hands out the graphs that it has cached, even if its tensors were replaced."""
-    cached = [graph._store._mapping for graph in dataset._data_list or () if graph is not None]
+    cached = [items_of(graph, None) for graph in dataset._data_list or () if graph is not None]
     bases = {name: table if table._base is None else table._base for name, table in tables.items()}
     return any(
         getattr(store.get(name), "_base", None) is not base

@@ -9,10 +9,10 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.data import Batch
 
+from captum_graph._ragged import pointers
 from captum_graph.errors import UnsupportedModelError
 from captum_graph.graph import Graph, Side
 from captum_graph_pyg.stores import store_of
@@ -69,4 +69,4 @@ def _starts(graph: Graph, side: Side, type: int) -> Tensor:
     owner = graph.of_type(side, type, graph.node_graph if side == "node" else graph.edge_graph)
     if (owner.diff() < 0).any():
         raise UnsupportedModelError(f"the model splits a batch whose {side}s are not in order")
-    return F.pad(owner.bincount(minlength=graph.num_graphs).cumsum(0), (1, 0))
+    return pointers(owner, graph.num_graphs)

@@ -71,9 +71,10 @@ class Kernel:
         return Kernel(self._weight.T, self._rows)
 
     def times(self, rows: Tensor, bias: Tensor | None) -> Tensor:
-        most, rest = rows.split([rounded(len(rows)), len(rows) - rounded(len(rows))])
-        if len(rest) == 0:
+        height = rounded(len(rows))
+        if height == len(rows):
             return self._convolve(rows, bias)
+        most, rest = rows[:height], rows[height:]
         return torch.cat([self._convolve(most, bias), F.linear(rest, self._weight, bias)])
 
     def _convolve(self, rows: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
-from captum_graph._ragged import sort_keys
+from captum_graph._ragged import pointers, sort_keys
 from captum_graph.masking.primitives import quiet_sparse
 
 DTYPES = (torch.float32, torch.float64)
@@ -117,14 +117,14 @@ class _Matrix:
         self.cell_of_entry = torch.empty_like(order).scatter_(0, order, ranks)
         self.entry_of_cell = order if len(cells) == len(order) else None
         self.row, self.column = cells >> shift, cells & (1 << shift) - 1
-        self.row_starts = _starts(self.row, height)
+        self.row_starts = pointers(self.row, height)
         self._zeros: dict[torch.dtype, Tensor] = {}
 
     @cached_property
     def transposed(self) -> tuple[Tensor, Tensor, Tensor]:
         """Column by column: where each starts, the cells' rows, and the cells."""
         order = sort_keys(self.column, self.shape[1])[1]
-        return _starts(self.column, self.shape[1]), self.row.index_select(0, order), order
+        return pointers(self.column, self.shape[1]), self.row.index_select(0, order), order
 
     def times(self, values: Tensor, dense: Tensor) -> Tensor:
         return _multiply(self.row_starts, self.column, values, dense)
@@ -142,10 +142,6 @@ class _Matrix:
                     self.row_starts, self.column, zeros, self.shape, device=zeros.device
                 )
         return torch.sparse.sampled_addmm(self._zeros[left.dtype], left, right.T, beta=0).values()
-
-
-def _starts(index: Tensor, size: int) -> Tensor:
-    return F.pad(index.bincount(minlength=size).cumsum(0), (1, 0))
 
 
 def _multiply(starts: Tensor, index: Tensor, values: Tensor, dense: Tensor) -> Tensor:
