@@ -151,6 +151,30 @@ def test_switching_to_train_mode_does_not_count_as_a_change():
     assert len(passes_of(model.train(), lambda: method.attribute(graph))) == 1
 
 
+class SelfLimiting(nn.Module):
+    """Each pass writes to its weights: to the rows that it looks up, and through ``data``."""
+
+    def __init__(self):
+        super().__init__()
+        self.kinds, self.net = nn.Embedding(40, D, max_norm=1.0), GraphNet()
+
+    def forward(self, x, edge_index, batch):
+        self.net.head[1].weight.data.clamp_(min=0)
+        return self.net(self.kinds(x), edge_index, batch)
+
+
+def test_what_a_model_writes_to_its_parameters_is_undone():
+    model, dataset = SelfLimiting().eval(), make_dataset()
+    for number, graph in enumerate(dataset):
+        graph.x = torch.randint(5, (graph.num_nodes,)) + 5 * number
+    before, learned = deepcopy(model), PGExplainer(model, steps=4, **TASK).fit(dataset[:3])
+    for graphs in (dataset[3:], dataset[:1], dataset):
+        scores = Saliency(model).attribute(graphs)
+        assert_close(scores, Saliency(deepcopy(before)).attribute(graphs))
+        fidelity(model, graphs, learned.attribute(graphs), **TASK)
+        assert_close(model.state_dict(), before.state_dict(), atol=0, rtol=0)
+
+
 def test_buffers_that_have_no_sum():
     model, graph = GraphNet(), make_graph()
     model.register_buffer("bounds", torch.tensor([-torch.inf, torch.inf]))

@@ -21,6 +21,8 @@ from captum_graph.masking.indexing import visible_indexing
 _TURN = threading.RLock()
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 _ON_CUDNN = (nn.RNNBase, nn.Conv1d, nn.Conv2d)
+_LARGEST_COPY = 2**26
+"""Values in a parameter. A larger table of embeddings may not fit in memory twice."""
 
 
 def reachable_modules(value: Any, depth: int = 4) -> list[nn.Module]:
@@ -53,7 +55,8 @@ class Guard:
         self.modules: list[nn.Module] = []
         self._overrides: Callable[[nn.Module], dict[str, Any]] = lambda module: {}
         self._saved: dict[int, tuple[bool, dict[str, Any], dict[str, Any]]] = {}
-        self._buffer_values: list[tuple[Tensor, Tensor]] | None = None
+        self._protects_buffers = self._protects_parameters = False
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._caches: list[tuple[dict, dict]] = []
         self._thread: int | None = None
         self._cudnn = torch.backends.cudnn.enabled
@@ -73,7 +76,7 @@ class Guard:
                 for name, value in vars(module).items()
                 if type(value) is dict and name not in _TORCHS_OWN
             ]
-            self._copy_buffers(new)
+            self._copy_tensors(new)
             # cuDNN has no backward pass for an RNN in eval mode, and rounds to TF32 unasked.
             if any(isinstance(module, _ON_CUDNN) for module in new):
                 torch.backends.cudnn.enabled = False
@@ -81,20 +84,29 @@ class Guard:
                 root.eval()
             self._override(new)
 
-    def protect_buffers(self) -> None:
-        """Also undo writes into buffers, for a model that is not known to leave them alone."""
-        if self._buffer_values is None:
-            self._buffer_values = []
-            self._copy_buffers(self.modules)
+    def protect(self, parameters: bool) -> None:
+        """Also undo writes into buffers, and perhaps parameters, which costs a copy of each."""
+        self._protects_buffers = True
+        self._protects_parameters |= parameters
+        self._copy_tensors(self.modules)
 
-    def _copy_buffers(self, modules: list[nn.Module]) -> None:
-        if self._buffer_values is not None:
-            buffers = (buffer for module in modules for buffer in module._buffers.values())
-            self._buffer_values += [
-                (buffer, buffer.detach().clone())
-                for buffer in buffers
-                if type(buffer) is Tensor and buffer.layout is torch.strided and not buffer.is_meta
-            ]
+    def _copy_tensors(self, modules: list[nn.Module]) -> None:
+        for module in modules if self._protects_buffers else ():
+            tensors = [each for each in module._buffers.values() if type(each) is Tensor]
+            if self._protects_parameters:
+                plain = (each for each in module._parameters.values() if type(each) is nn.Parameter)
+                tensors += [each for each in plain if each.numel() <= _LARGEST_COPY]
+            for each in tensors:
+                if (
+                    id(each) not in self._copies
+                    and each.layout is torch.strided
+                    and not each.is_meta
+                ):
+                    self._copies[id(each)] = each, each.detach().clone()
+
+    def original(self, tensor: Tensor) -> Tensor:
+        """A parameter's or buffer's values as the user left them."""
+        return self._copies[id(tensor)][1] if id(tensor) in self._copies else tensor
 
     def tensors(self) -> list[Tensor]:
         """The modules' parameters and buffers, except lazy ones that have no values yet."""
@@ -149,9 +161,9 @@ class Guard:
                 module.training = training
         for cache, entries in reversed(self._caches):
             _restore_cache(cache, entries)
-        for buffer, values in reversed(self._buffer_values or ()):
-            if not torch.equal(buffer, values):
-                buffer.data.copy_(values)
+        for tensor, values in reversed(self._copies.values()):
+            if not torch.equal(tensor, values):
+                tensor.data.copy_(values)
 
 
 def _restore_cache(cache: dict, entries: dict) -> None:

@@ -128,9 +128,9 @@ class Job:
 
     @property
     def weights(self) -> list[Tensor]:
-        """The parameters and buffers that the model uses."""
-        used = self.profile.weights
-        return list({id(t): t for t in self.runner.guard.tensors() if id(t) in used}.values())
+        """The parameters and buffers that the model uses, without what it has written to them."""
+        used, guard = self.profile.weights, self.runner.guard
+        return list({id(t): guard.original(t) for t in guard.tensors() if id(t) in used}.values())
 
     def _probe(self, graph: Graph) -> Examples:
         if self.runner.level == "graph":

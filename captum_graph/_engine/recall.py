@@ -44,12 +44,16 @@ def profile_of(
         guard.adopt(module)
     shares = subject.shares_checks and isinstance(subject.model, (nn.Module, FunctionType))
     shared = _BY_MODEL.setdefault(subject.model, {}) if shares and key is not None else None
-    profile = subject.profiles.get(key)
+    profile = own = subject.profiles.get(key)
     # Whatever led to a warning is looked into again.
-    if profile is None and shared and key in shared and not shared[key].warned:
-        profile = shared[key] if _repeats(runner, shared[key]) else None
-    if profile is None or profile.stamp != _stamp(guard, visible):
-        guard.protect_buffers()  # If it writes to one, its stamp will never match again.
+    if own is None and shared and key in shared and not shared[key].warned:
+        profile = shared[key]
+    if (
+        profile is None
+        or profile.stamp != _stamp(guard, visible)
+        or not (own or _repeats(runner, profile))
+    ):
+        guard.protect(parameters=True)  # If it writes to one, its stamp will never match again.
         profile, output = survey(runner, examples := probe())
         profile.stamp = _stamp(guard, visible)
         if shared is not None and not profile.schema.others:
@@ -123,7 +127,7 @@ def _repeats(runner: Runner, profile: Profile) -> bool:
     """A model also changes by what no stamp sees, such as a global or a list of options."""
     assert profile.witness is not None
     examples, expected = profile.witness
-    runner.guard.protect_buffers()
+    runner.guard.protect(parameters=False)
     with suppress(Exception):
         outputs = runner.outputs(examples)
         return torch.equal(outputs, expected) or (
