@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from captum_graph._engine.bounds import checked_indices
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.runner import Masking, Runner
 from captum_graph._engine.survey import Profile
@@ -67,9 +68,10 @@ def prove_masks(
     runner: Runner, profile: Profile, examples: Examples, masking: Masking, copies: bool = False
 ) -> bool:
     """The same on just these examples, or ``copies`` of them. Returns whether it is conclusive."""
-    problem, conclusive = _compare_with_deletion(runner, profile, examples, copies)
-    if problem and masking == "message" and _messages_are_covered(runner, profile, examples):
-        problem = None
+    with checked_indices(examples.graph.device):
+        problem, conclusive = _compare_with_deletion(runner, profile, examples, copies)
+        if problem and masking == "message" and _messages_are_covered(runner, profile, examples):
+            problem = None
     if problem:
         raise UnsupportedModelError(f"{problem}. {_INSTEAD}")
     if conclusive:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from captum_graph._engine import checks
+from captum_graph._engine.bounds import checked_indices
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import Job
 from captum_graph._engine.replays import Model, checked_replay
@@ -314,9 +315,10 @@ class Chunk:
 
 
 def _really_deleted(variables: Variables, point: Tensor) -> Tensor:
-    examples = variables.examples
+    examples = variables.examples.without(variables.examples.on_edges(point == 0, False))
     try:
-        return variables.job.runner.outputs(examples.without(examples.on_edges(point == 0, False)))
+        with checked_indices(point.device):
+            return variables.job.runner.outputs(examples)
     except torch.cuda.OutOfMemoryError:
         raise
     except (IndexError, RuntimeError, TypeError, ValueError) as error:

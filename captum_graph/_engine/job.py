@@ -12,6 +12,7 @@ from torch import Tensor
 
 from captum_graph._engine import checks, unions
 from captum_graph._engine.adjacency import Reach
+from captum_graph._engine.bounds import checked_indices
 from captum_graph._engine.cropping import Begin, crops
 from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.focus import Focus, read_focus
@@ -229,7 +230,8 @@ class Job:
             links = runner.level == "link"
             binding = self.subject.binding(runner.backend, schema, self.request.extra, links)
         probe = self._probe(read_detached(runner.backend, native, schema))
-        profile, _ = survey(replace(runner, binding=replace(binding, passes_graph=True)), probe)
+        with checked_indices(probe.graph.device):
+            profile, _ = survey(replace(runner, binding=replace(binding, passes_graph=True)), probe)
         return [name for *_, name in profile.read] + [name for _, name in profile.schema.others]
 
     def count_examples(self) -> int | None:

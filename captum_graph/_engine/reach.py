@@ -8,12 +8,14 @@ the two sides tell which way messages flow. Nothing is assumed about the model's
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from captum_graph._engine.adjacency import Reach
+from captum_graph._engine.bounds import checked_indices
 from captum_graph._engine.checks import chance, deletable
 from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.neighbourhoods import Context, Neighbourhoods
@@ -126,12 +128,10 @@ def measure_reach(
 ) -> tuple[Reach, Context]:
     """The model's reach, and the least context in which a crop reproduces its output."""
     for same_size in (False, True):
-        try:
+        with suppress(Exception), checked_indices(graph.device):  # It may be tied to its own graph.
             ladder = Ladder(graph, same_size)
             if ladder.depth >= 2:
                 return _measure(runner, ladder, focus_types)
-        except Exception:  # The model is tied to its own graph.
-            continue
     return Reach(None), Context.WHOLE
 
 

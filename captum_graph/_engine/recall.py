@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from captum_graph._engine.bounds import checked_indices
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.guard import Guard
 from captum_graph._engine.reach import Ladder, on_whole_graph
@@ -54,10 +55,14 @@ def profile_of(
         or not (own or _repeats(runner, profile))
     ):
         guard.protect(parameters=True)  # If it writes to one, its stamp will never match again.
-        profile, output = survey(runner, examples := probe())
+        with checked_indices(sample.device):
+            profile, output = survey(runner, examples := probe())
         profile.stamp = _stamp(guard, visible)
         if shared is not None and not profile.schema.others:
-            with suppress(Exception):  # The model is tied to its own graph.
+            with (
+                suppress(Exception),
+                checked_indices(sample.device),
+            ):  # It may be tied to its graph.
                 profile.witness = _witness(runner, profile, examples, output)
                 shared[key] = profile
             if len(shared) > _PER_MODEL:

@@ -176,8 +176,15 @@ class Runner:
         """Pick each example's row out of what the model returned."""
         graph, size = examples.graph, examples.size
         if self.level == "node":
-            tables = [self.node_table(output, graph, t) for t in examples.focus_types]
-            picked = [table.index_select(0, i) for table, i in zip(tables, local_focus(examples))]
+            picked = []
+            for t, nodes in zip(examples.focus_types, local_focus(examples)):
+                table = self.node_table(output, graph, t)
+                if len(table) < graph.node_counts[t] and (nodes >= len(table)).any():
+                    raise InputError(
+                        f"node {int(nodes.max())} has no output: the model returns rows for only "
+                        f"the first {len(table)} of {graph.node_counts[t]} nodes"
+                    )
+                picked.append(table.index_select(0, nodes))
             return join(picked, dim=1)
         output = self.tensor(output)
         if self.level == "rows":

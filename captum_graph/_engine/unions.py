@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from captum_graph._engine.bounds import checked_indices
 from captum_graph._engine.checks import MANY_EDGES, chance, deletable
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.runner import Runner
@@ -52,7 +53,7 @@ def _pair_agrees(
     runner: Runner, profile: Profile, examples: Examples, chosen: Tensor, seed: int
 ) -> bool:
     for unlike in (_stunted, _thinned):  # Not every model runs on the first.
-        with suppress(Exception):
+        with suppress(Exception), checked_indices(chosen.device):
             pair = unlike(examples.select(chosen), seed)
             alone = torch.cat([runner.outputs(part) for part in pair.split(1, 1)])
             if profile.pair_width:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from captum_graph._engine.binding import parameters_of
+from captum_graph._engine.bounds import checked_indices
 from captum_graph._engine.probabilities import as_logits
 from captum_graph._learning.views import View, Viewer
 from captum_graph.errors import InputError, UnsupportedModelError
@@ -41,11 +43,12 @@ class Head:
         required = [p for p in parameters_of(self._function) if p.default is p.empty]
         if self._widths is None or len(required) < 2:
             return self._function
-        try:
+        with (
+            suppress(Exception),
+            checked_indices(self.embeddings.device),
+        ):  # Else it takes two ends.
             if len(self._on_links(self.embeddings[:1].repeat(3, 1))) == 3:
                 return self._on_links
-        except Exception:  # So it takes the two ends.
-            pass
         return lambda embeddings: self._function(*embeddings.split(self._widths, dim=1))
 
     def _on_links(self, embeddings: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from captum_graph._engine.bounds import checked_indices
 from captum_graph._engine.job import Job
 from captum_graph._engine.reach import Ladder
 from captum_graph._engine.runner import Runner, private_copy
@@ -97,7 +98,7 @@ def _node_outputs(job: Job, graph: Graph) -> list[tuple[Tap, int]]:
             if rows is not None and len(rows) > 0:
                 found.append((Tap(module, call, node_type), rows[0].numel()))
 
-    with listening(job.runner, job.runner.guard.modules, heard):
+    with listening(job.runner, job.runner.guard.modules, heard), checked_indices(graph.device):
         job.runner.call(private_copy(graph), any_link(job, graph))
     return found
 
