@@ -9,10 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric.utils import k_hop_subgraph
 
 from captum_graph._engine.neighbourhoods import Context
+from captum_graph._learning.networks import whitening
 from captum_graph.attr import IntegratedGradients, Saliency
 from captum_graph.errors import UnsupportedModelError
+from captum_graph.nn import train_head
 from helpers import FEATURES as D
-from zoo import make_graph
+from zoo import GraphNet, explainer, make_dataset, make_graph
 
 pytestmark = pytest.mark.filterwarnings("error::captum_graph.errors.SlowPathWarning")
 
@@ -74,6 +76,34 @@ def test_an_unsound_model_is_still_refused(setting):
 
     with setting(), pytest.raises(UnsupportedModelError, match="masks cannot follow"):
         Saliency(model).attribute(make_graph(), target=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("method", ["PGExplainer", "TAGE", "LinearTAGE", "GNNExplainer"])
+def test_training_under_autocast_goes_as_without(method, dtype):
+    model, dataset = GraphNet(), make_dataset(12)
+
+    def scores():
+        return torch.cat(explainer(method, model, dataset, steps=60)(dataset, target=0)).float()
+
+    with torch.autocast("cpu", dtype):
+        coarse = scores()
+        assert torch.is_autocast_cache_enabled()
+    assert torch.corrcoef(torch.stack([coarse, scores()]))[0, 1] > 0.99
+
+
+def test_a_head_learns_under_autocast():
+    rows = torch.randn(200, 8)
+    with torch.autocast("cpu"):
+        head = train_head(rows, rows[:, :2].prod(1) > 0, task="binary", steps=200)
+    assert ((head(rows)[:, 0] > 0) == (rows[:, :2].prod(1) > 0)).float().mean() > 0.9
+
+
+def test_whitening_many_rows_in_half_precision():
+    rows = torch.randn(100_000, 4) @ torch.randn(4, 4)
+    with torch.autocast("cpu", torch.float16):
+        coarse = whitening(rows)
+    torch.testing.assert_close(coarse, whitening(rows), atol=0.02, rtol=0.02)
 
 
 def test_what_was_learned_under_autocast_stays_there():

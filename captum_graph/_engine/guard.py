@@ -186,6 +186,9 @@ def guarded(gradients: bool) -> Iterator[Guard]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(gradients))
         stack.enter_context(visible_indexing())
+        # Else every step of a fit would see the first step's weights.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
         stack.callback(guard._restore)
         stack.enter_context(register_module_forward_pre_hook(guard._before_forward))
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):

@@ -67,6 +67,11 @@ class Profile:
     witness: tuple[Examples, Tensor] | None = None
     """A small input, and the model's outputs on it."""
 
+    @property
+    def training_dtype(self) -> torch.dtype:
+        """For what we optimise. In half precision, Adam's small steps and squares would vanish."""
+        return torch.promote_types(self.dtype, torch.float32)
+
 
 class _Watcher(TorchFunctionMode):
     def __init__(self, row_counts: set[int], *node_counts: int) -> None:

@@ -148,7 +148,7 @@ class Variables:
     def share_of_kind(self) -> Tensor:
         """One over the number of variables of the same kind in the same example."""
         group = self.owner * len(get_args(Wrt)) + self._kind
-        return 1 / group.bincount()[group].to(self.inputs.dtype)
+        return 1 / group.bincount()[group].to(self.job.profile.training_dtype)
 
     def _split(self, points: Tensor) -> Sequence[Tensor]:
         return points.split(self.sizes, dim=-1) if len(self.sizes) > 1 else [points]

@@ -54,8 +54,8 @@ def spread(values: Tensor) -> Tensor:
 def whitening(rows: Tensor, ridge: float = RIDGE) -> tuple[Tensor, Tensor]:
     """A matrix that partly decorrelates the columns and gives them unit size, and its inverse."""
     scale = spread(rows)
-    rows = rows / scale
-    variances, axes = torch.linalg.eigh((rows.T @ rows / len(rows)).double())
+    rows = rows / (scale * len(rows) ** 0.5)  # Before the sum, which could overflow under autocast.
+    variances, axes = torch.linalg.eigh((rows.T @ rows).double())
     variances = variances.clamp(min=0)
     gains = (variances + ridge).rsqrt()
     gains = gains / (variances * gains**2).mean().sqrt().clamp(min=0.1 * (1 + ridge) ** -0.5)

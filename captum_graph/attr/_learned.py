@@ -101,7 +101,7 @@ class LearnedAttribution(GraphAttribution):
                 sizes = Sizes.of(course.batches[0][0], self.task)
                 with torch.device("cpu"):  # So that all devices start from the same weights.
                     network = self._build(sizes)
-                network.to(job.sample.device, _working_dtype(job))
+                network.to(job.sample.device, job.profile.training_dtype)
                 self._train(network, course, viewer)
                 job.routes.check()
                 self.network, self._sizes = network.requires_grad_(False), sizes
@@ -127,7 +127,7 @@ class LearnedAttribution(GraphAttribution):
                 if self._verified_stamp != job.profile.stamp:
                     self._check_model(job.weights)
                     self._verified_stamp = job.profile.stamp
-                device, dtype = job.sample.device, _working_dtype(job)
+                device, dtype = job.sample.device, job.profile.training_dtype
                 weight = next(self.network.parameters())
                 if (weight.device, weight.dtype) != (device, dtype):
                     self.network.to(device, dtype)
@@ -205,10 +205,6 @@ class LearnedAttribution(GraphAttribution):
                 raise InputError(f"{path} was fitted with layer=: pass the same layer to load")
         explainer.layer = layer
         return explainer
-
-
-def _working_dtype(job: Job) -> torch.dtype:
-    return torch.promote_types(job.profile.dtype, torch.float32)
 
 
 def _all_modules(model: Any) -> list[nn.Module]:

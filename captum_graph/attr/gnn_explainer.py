@@ -78,18 +78,20 @@ class GNNExplainer(PlainAttribution):
     def _learn_mask(self, chunk: Chunk, goal: Goal) -> Tensor:
         inputs, model = chunk.inputs, chunk.model(calls=self.steps)
         loss_of = prediction_loss(chunk, goal)
-        noise = Noise(self.seed, chunk.variables.place, inputs.dtype)
+        dtype = chunk.job.profile.training_dtype
+        noise = Noise(self.seed, chunk.variables.place, dtype)
         share = chunk.variables.share_of_kind
         default = _SIZE * (_FULL_SIZE_UP_TO * share).clamp(max=1).square()
         size = default if self.size is None else torch.full_like(share, self.size)
         size = torch.where(chunk.variables.is_feature, self.feature_size * share, size)
-        logits, influence = self._start(chunk, goal, model, noise), torch.zeros_like(inputs)
+        logits = self._start(chunk, goal, model, noise).to(dtype)
+        influence = torch.zeros_like(inputs)
         optimiser = adam([logits], self.lr)
         for draw in noise.logistic(self.steps):
             mask = torch.sigmoid(logits.add(draw, alpha=self.noise))
-            point = (mask * inputs).requires_grad_()
+            point = (mask * inputs).to(inputs.dtype).requires_grad_()
             slope = chunk.gradient(loss_of(model(point)), point) * inputs
-            influence = torch.maximum(influence, slope.abs())
+            torch.maximum(influence, slope.abs(), out=influence)
             logits.grad = (slope + size) * mask * (1 - mask)
             if self.entropy:
                 mean = torch.sigmoid(logits)
@@ -106,6 +108,6 @@ class GNNExplainer(PlainAttribution):
         if goal.is_regression or not self.noise:
             return torch.ones_like(chunk.inputs)
         masks = (torch.sigmoid(1 + self.noise * draw) for draw in noise.logistic(_TRIALS))
-        outputs = torch.stack([model(mask * chunk.inputs) for mask in masks])
+        outputs = torch.stack([model(mask.to(chunk.inputs) * chunk.inputs) for mask in masks])
         shift = chunk.values([goal], outputs)[0] - chunk.values([goal], chunk.outputs)[0]
         return (1 + shift.abs().mean(0) / 2).clamp(max=_HIGHEST_START)[chunk.owner]

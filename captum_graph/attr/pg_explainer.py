@@ -171,4 +171,5 @@ class PGExplainer(LearnedAttribution):
 
 
 def _logits(network: Any, view: View, targets: Tensor) -> Tensor:
-    return network.outputs(view, targets).add(network.offset, alpha=_OFFSET_RATE)
+    lifts = network.outputs(view, targets).to(network.offset)  # Autocast would round them to ties.
+    return lifts.add(network.offset, alpha=_OFFSET_RATE)
