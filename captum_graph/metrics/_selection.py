@@ -50,7 +50,7 @@ def subgraph(
 def _select(
     graph: Graph, scores: Any, budget: Budget, threshold: float | None, undirected: bool | None
 ) -> Tensor:
-    parts = graph.edge_parts(scores)
+    parts = [part.to(graph.device) for part in graph.edge_parts(scores)]
     if [tuple(part.shape) for part in parts] != [(count,) for count in graph.edge_counts]:
         shapes = [list(part.shape) for part in parts]
         raise InputError(f"scores have shape {shapes}, but there are {graph.edge_counts} edges")
