@@ -152,6 +152,25 @@ def test_stability():
     assert (many > 0.5).all()
 
 
+def test_stability_is_the_correlation_on_the_edges_that_remain():
+    model, dataset, seen = GraphNet(), make_dataset(), []
+    for graph in dataset:
+        graph.edge_number = torch.arange(graph.num_edges)
+
+    def explain(graphs):
+        seen.append((graphs, Saliency(model).attribute(graphs, "all")))
+        return seen[-1][1]
+
+    values = metrics.stability(explain, dataset, rate=0.2, n_samples=1)
+    (_, before), (changed, after) = seen
+    assert sum(g.num_edges for g in changed) < sum(g.num_edges for g in dataset)
+    expected = [
+        [torch.corrcoef(torch.stack(rows))[0, 1] for rows in zip(old[:, g.edge_number], new)]
+        for g, old, new in zip(changed, before, after)
+    ]
+    assert_close(values, torch.tensor(expected).T)
+
+
 def test_compare():
     model, dataset = GraphNet().eval(), make_dataset(12)
     tage = TAGE(model, steps=2).fit(dataset)

@@ -71,6 +71,15 @@ def _flatten(scores: Any, truth: Any) -> tuple[Tensor, Tensor, Tensor, int]:
         return values, marks, positions[0], len(table)
     if len(scores) != len(truth) or len(scores) == 0:
         raise InputError(f"scores has {len(scores)} entries, and truth has {len(truth)}")
+    if not isinstance(scores, Mapping) and all(map(_are_vectors, scores, truth)):
+        values, marks = torch.cat(list(scores)), torch.cat(list(truth))
+        counts = torch.tensor([len(own) for own in scores], device=values.device)
+        return (
+            values,
+            marks.to(values.device, torch.bool),
+            torch.repeat_interleave(counts),
+            len(counts),
+        )
     if isinstance(scores, Mapping):
         parts = [_flatten(scores[key], truth[key]) for key in scores]
         owners, size = [part[2] for part in parts], parts[0][3]
@@ -82,3 +91,8 @@ def _flatten(scores: Any, truth: Any) -> tuple[Tensor, Tensor, Tensor, int]:
         owners, size = [part[2] + number for number, part in enumerate(parts)], len(parts)
     values, marks = (torch.cat(column) for column in list(zip(*parts))[:2])
     return values, marks, torch.cat(owners), size
+
+
+def _are_vectors(scores: Any, truth: Any) -> bool:
+    dense = all(isinstance(each, Tensor) and not each.is_sparse for each in (scores, truth))
+    return dense and scores.dim() == 1 and scores.shape == truth.shape

@@ -13,7 +13,10 @@ from captum_graph._engine.noise import Noise
 from captum_graph._engine.tasks import check_positive, check_share
 from captum_graph._engine.ties import find_partners
 from captum_graph._ragged import rank_within, sum_by
-from captum_graph.graph import Graph
+from captum_graph.errors import InputError
+from captum_graph.graph import Graph, Schema, join, union
+
+_UNTYPED = Schema(("node",), (("node", "to", "node"),), False, ())
 
 
 def stability(
@@ -42,17 +45,32 @@ def stability(
     stream = Inputs(inputs)
     natives = list(stream.natives())
     read = [read_one(native) for native in natives]
+    if not read:
+        raise InputError("there are no examples to measure")
+    joined = union([_outline(flat) for _, flat in read])
+    edges = torch.arange(joined.num_edges, device=joined.device)
+    leaders = torch.minimum(find_partners(joined, undirected), edges)
+    place = rank_within(joined.edge_graph, joined.num_graphs)[leaders]
+    loops, counts = joined.ends[0] == joined.ends[1], [flat.num_edges for _, flat in read]
 
-    def scored(graphs: list[Any]) -> list[Any]:
-        return [explain(graphs[0])] if stream.single else _by_item(explain(graphs), read)
+    def scored(graphs: list[Any]) -> Tensor:
+        items = [explain(graphs[0])] if stream.single else _by_item(explain(graphs), read)
+        parts = (flat.edge_parts(scores) for (_, flat), scores in zip(read, items))
+        return torch.cat([part for own in parts for part in own], dim=-1).to(joined.device)
 
-    before, total = scored(natives), torch.zeros((), device="cpu")
+    before, correlations = scored(natives), []
     for sample in range(n_samples):
-        kept = [_survivors(flat, rate, seed * n_samples + sample, undirected) for _, flat in read]
-        changed = [backend.export(flat.keep_edges(k)) for (backend, flat), k in zip(read, kept)]
-        pairs = zip(read, kept, before, scored(changed))
-        total = total + torch.cat([_correlation(flat, *rest) for (_, flat), *rest in pairs])
-    return total / n_samples
+        draws = Noise(seed * n_samples + sample, place, torch.float32).uniform(range(1))[0]
+        kept = (draws >= rate) | loops
+        pairs = zip(read, kept.split(counts))
+        changed = [backend.export(flat.keep_edges(own)) for (backend, flat), own in pairs]
+        correlations.append(_correlation(joined, kept, before, scored(changed)))
+    return torch.stack(correlations).mean(0)
+
+
+def _outline(graph: Graph) -> Graph:
+    """Its edges alone, by flat id, so that graphs of any schemas can be joined."""
+    return Graph(_UNTYPED, (graph.num_nodes,), (graph.ends,), {}, graph.origins, graph.batch)
 
 
 def _by_item(scores: list[Any], read: list[tuple[Any, Graph]]) -> list[Any]:
@@ -60,33 +78,24 @@ def _by_item(scores: list[Any], read: list[tuple[Any, Graph]]) -> list[Any]:
     remaining = iter(scores)
     groups = [[next(remaining) for _ in range(flat.num_graphs)] for _, flat in read]
     return [
-        {key: torch.cat([part[key] for part in group]) for key in group[0]}
+        {key: join([part[key] for part in group], -1) for key in group[0]}
         if isinstance(group[0], Mapping)
-        else torch.cat(group)
+        else join(group, -1)
         for group in groups
     ]
 
 
-def _survivors(graph: Graph, rate: float, seed: int, undirected: bool | None) -> Tensor:
-    source, target = graph.ends
-    place = rank_within(graph.node_graph[source], graph.num_graphs)
-    draws = Noise(seed, place, torch.float32).uniform(range(1))[0]
-    leader = torch.minimum(
-        find_partners(graph, undirected), torch.arange(len(place), device=graph.device)
-    )
-    return (draws[leader] >= rate) | (source == target)
-
-
-def _correlation(graph: Graph, kept: Tensor, before: Any, after: Any) -> Tensor:
-    old, new = (torch.cat(graph.edge_parts(scores), dim=-1) for scores in (before, after))
+def _correlation(graph: Graph, kept: Tensor, old: Tensor, new: Tensor) -> Tensor:
     old = old.index_select(-1, kept.nonzero().squeeze(1))
     if old.is_sparse:  # A row per target, over the edges in its reach before or after.
         both = (old + 0 * new).coalesce()
         owner, size = both.indices()[0], len(old)
         old, new = both.values(), (new + 0 * old).coalesce().values()
     else:
-        owner, size = graph.node_graph[graph.ends[0, kept]], graph.num_graphs
+        owner, size = graph.edge_graph[kept], graph.num_graphs
     counts = owner.bincount(minlength=size)
-    old, new = (values - (sum_by(owner, values, size) / counts)[owner] for values in (old, new))
+    old, new = (
+        values - (sum_by(owner, values, size) / counts)[..., owner] for values in (old, new)
+    )
     cross, first, second = (sum_by(owner, v, size) for v in (old * new, old.square(), new.square()))
     return cross / (first.sqrt() * second.sqrt())
