@@ -156,14 +156,19 @@ def wrapping(wrappers: Mapping[tuple[Any, str], Callable], state: Any) -> Iterat
 
         return call
 
-    originals = [getattr(*place) for place in wrappers]
+    replaced = []
     try:
-        for (place, wrapper), original in zip(wrappers.items(), originals):
-            setattr(*place, replacement(wrapper, original))
+        for (owner, name), wrapper in wrappers.items():
+            original, own = getattr(owner, name), vars(owner).get(name)
+            setattr(owner, name, replacement(wrapper, original))
+            replaced.append((owner, name, own))
         yield
     finally:
-        for place, original in zip(wrappers, originals):
-            setattr(*place, original)
+        for owner, name, own in replaced:
+            if own is None:  # It was inherited.
+                delattr(owner, name)
+            else:
+                setattr(owner, name, own)
 
 
 _registered: list[Backend] = []

@@ -1,10 +1,15 @@
 """Models and inputs in the forms that they take in real projects."""
 
+import sys
+from copy import deepcopy
+from functools import partial
+
 import pytest
 import torch
 import torch_geometric.nn as gnn
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.transforms import RandomLinkSplit
@@ -139,6 +144,37 @@ def test_a_predicted_relation_need_not_be_in_the_graph():
         for name in ("writes", "reviews")
     )
     assert_close(known, new)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("method", METHODS)
+def test_checkpointed_layers(method, reentrant):
+    plain, dataset = GraphNet(), make_dataset()
+    model, before = deepcopy(plain), dict(vars(CheckpointFunction))
+    for layer in model.nodes.layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=reentrant)
+    assert_close(*(explainer(method, each)(dataset) for each in (model, plain)))
+    assert dict(vars(CheckpointFunction)) == before
+
+
+@pytest.fixture
+def process_group(tmp_path, monkeypatch):
+    if sys.platform == "linux":
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", world_size=1, rank=0)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("kind", [nn.DataParallel, nn.parallel.DistributedDataParallel])
+@pytest.mark.parametrize("method", ["Saliency", "GNNExplainer", "Occlusion", "TAGE"])
+def test_a_model_in_a_parallel_wrapper(method, kind, process_group):
+    plain, dataset = GraphNet(), make_dataset()
+    expected, wrapped = explainer(method, plain)(dataset), kind(plain)
+    plain.cpu()  # DataParallel moves it to a GPU, if there is one.
+    for model in (wrapped, lambda g: wrapped(g.x, g.edge_index, g.batch)):
+        assert_close(explainer(method, model)(dataset), expected)
+    assert "forward" not in vars(wrapped)
 
 
 @pytest.mark.parametrize("method", ["Saliency", "GNNExplainer", "TAGE"])

@@ -15,8 +15,7 @@ from captum_graph.backend import wrapping
 
 def _call_once(known: dict, function: Callable, *args: Any, **kwargs: Any) -> Any:
     given = (*args, *kwargs.values())
-    # A checkpoint must save for the backward pass just what it saves when it runs again.
-    if (state := _state(given)) is None or any(getattr(v, "requires_grad", False) for v in given):
+    if (state := _state(given)) is None:
         return function(*args, **kwargs)
     key = (function, torch.is_grad_enabled(), *kwargs, *state)
     result, made, _ = known.get(key, (None, None, None))

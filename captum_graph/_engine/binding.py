@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from captum_graph._engine.training_aids import parallelised
 from captum_graph.backend import Backend, Getter
 from captum_graph.errors import BindingError
 from captum_graph.graph import Schema
@@ -21,7 +22,10 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
 def parameters_of(model: Any) -> list[Parameter]:
-    model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+    # The first is what torch.compile wraps.
+    for inner in (getattr(model, "_orig_mod", None), parallelised(model)):
+        if inner is not None:
+            return parameters_of(inner)
     if isinstance(model, torch.jit.ScriptModule):
         kind = Parameter.POSITIONAL_OR_KEYWORD
         return [

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from captum_graph._engine.binding import IMMUTABLE
+from captum_graph._engine.training_aids import parallelised
 from captum_graph.masking.indexing import visible_indexing
 
 # Modules and the global generator are shared, so two threads take turns.
@@ -77,6 +78,9 @@ class Guard:
                 if type(value) is dict and name not in _TORCHS_OWN
             ]
             self._copy_tensors(new)
+            for module in new:
+                if (inner := parallelised(module)) is not None:
+                    vars(module)["forward"] = inner
             # cuDNN has no backward pass for an RNN in eval mode, and rounds to TF32 unasked.
             if any(isinstance(module, _ON_CUDNN) for module in new):
                 torch.backends.cudnn.enabled = False

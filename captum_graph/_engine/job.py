@@ -28,6 +28,7 @@ from captum_graph._engine.runner import Level, Runner
 from captum_graph._engine.sizing import Sizing
 from captum_graph._engine.survey import survey
 from captum_graph._engine.ties import find_partners, number_units
+from captum_graph._engine.training_aids import without_checkpoints
 from captum_graph._engine.validation import validated_union
 from captum_graph._progress import progress
 from captum_graph.errors import BindingError, InputError
@@ -47,7 +48,7 @@ def open_job(
     ``level`` says what the model returns, where the request does not.
     """
     keep_freed_blocks()
-    with guarded(gradients) as guard:
+    with guarded(gradients) as guard, without_checkpoints():
         binding, given = None, request.inputs
         if isinstance(given, Tensor):
             given, binding = captum_call(subject.model, given, request.extra)
