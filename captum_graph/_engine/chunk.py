@@ -301,7 +301,7 @@ class Chunk:
         if changed:
             raise UnsupportedModelError(
                 "no gradient flows from the model's output to what is attributed. Look for "
-                ".detach(), .numpy() or inference_mode() inside the model, or use a method that "
+                ".numpy(), .item() or torch.tensor() inside the model, or use a method that "
                 "needs none (Occlusion, ShapleyValues)"
             )
         source, target = self.examples.graph.ends

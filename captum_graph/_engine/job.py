@@ -26,6 +26,7 @@ from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.routes import Routes
 from captum_graph._engine.runner import Level, Runner
 from captum_graph._engine.sizing import Sizing
+from captum_graph._engine.stops import inference_as_no_grad
 from captum_graph._engine.survey import survey
 from captum_graph._engine.ties import find_partners, number_units
 from captum_graph._engine.training_aids import without_checkpoints
@@ -48,7 +49,7 @@ def open_job(
     ``level`` says what the model returns, where the request does not.
     """
     keep_freed_blocks()
-    with guarded(gradients) as guard, without_checkpoints():
+    with guarded(gradients) as guard, without_checkpoints(), inference_as_no_grad():
         binding, given = None, request.inputs
         if isinstance(given, Tensor):
             given, binding = captum_call(subject.model, given, request.extra)
@@ -125,7 +126,7 @@ class Job:
             runner.level in ("node", "link"),
         )
         runner.reads_only, runner.fusing = self.profile.reads_only, self.profile.fusing
-        runner.coarsest = self.profile.coarsest
+        runner.coarsest, runner.has_stops = self.profile.coarsest, self.profile.has_stops
         self.routes = Routes(runner, self.profile, subject.masking)
 
     @property

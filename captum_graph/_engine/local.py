@@ -43,9 +43,8 @@ def local_drops(chunk: Chunk, baseline: Tensor) -> Tensor | None:
     if not _may_pay(chunk, passes):
         return None
     profile, goals, replay = chunk.job.profile, chunk.goals(), None
-    tape = record_near(chunk.plain_model(), chunk.inputs)
     with or_plain_passes(profile), suppress(NotLocalError):
-        if tape is not None:
+        if (tape := record_near(chunk.plain_model(), chunk.inputs)) is not None:
             replay = _checked(Incremental(tape, chunk.inputs), chunk, baseline)
     if replay is None:
         profile.local_from = math.inf

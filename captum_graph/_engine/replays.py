@@ -19,13 +19,14 @@ Model = Callable[[Tensor], Tensor]
 
 def checked_replay(job: Job, model: Model, point: Tensor, expected: Tensor) -> Tape | None:
     """A quicker ``model``, if it too gives what is ``expected`` at ``point``."""
-    if (tape := record_near(model, point)) is None:
-        return None
     with or_plain_passes(job.profile):
+        if (tape := record_near(model, point)) is None:
+            return None
         tape = optimise(tape)
         with torch.no_grad():  # Each is checked, since its size decides which rewrites apply.
             job.profile.replayable = job.runner.agree(tape(point), expected)
-    return tape if job.profile.replayable else None
+        return tape if job.profile.replayable else None
+    return None
 
 
 def record_near(model: Model, point: Tensor) -> Tape | None:

@@ -14,8 +14,10 @@ from captum_graph._engine.adjacency import Reach
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.neighbourhoods import Context
 from captum_graph._engine.runner import Fusing, Route, RowPerNodeError, Runner, private_copy
+from captum_graph._engine.stops import is_stop
 from captum_graph._replay.deferred import FEATURE_WIDTH
 from captum_graph._replay.tape import leaves
+from captum_graph.backend import Backend
 from captum_graph.errors import UnsupportedModelError
 from captum_graph.graph import Field, Schema
 from captum_graph.masking.primitives import METADATA
@@ -43,6 +45,8 @@ class Profile:
     """What a pass allocates, per node or edge."""
     reads_only: bool
     """Whether it leaves its input features alone."""
+    has_stops: bool
+    """Whether it stops gradients anywhere."""
     fusing: Fusing
     pair_width: int
     """The most values that it computes for every pair of nodes; 0 unless it is such a dense one."""
@@ -74,9 +78,9 @@ class Profile:
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, row_counts: set[int], *node_counts: int) -> None:
+    def __init__(self, backend: Backend, row_counts: set[int], *node_counts: int) -> None:
         super().__init__()
-        self.row_counts = row_counts
+        self.backend, self.row_counts, self.has_stops = backend, row_counts, False
         self.pair_widths = {count: 0 for count in node_counts if count > 1}
         self.used: set[int] = set()
         self.widths: set[int] = set()
@@ -89,6 +93,7 @@ class _Watcher(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func in METADATA:
             return result
+        self.has_stops |= is_stop(func, args, self.backend)
         if isinstance(result, (Tensor, tuple)) and func.__name__ not in ("__get__", "size"):
             self.used.update(map(id, leaves((args, kwargs))))
         dense = isinstance(result, Tensor) and result.layout == torch.strided
@@ -110,7 +115,7 @@ class _Watcher(TorchFunctionMode):
 def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
     """Run the model on ``sample``. Returns its profile, and its output."""
     graph = private_copy(sample.graph)
-    watcher = _Watcher(set(graph.node_counts + graph.edge_counts), graph.num_nodes)
+    watcher = _Watcher(runner.backend, set(graph.node_counts + graph.edge_counts), graph.num_nodes)
     with watcher:
         output = runner.call(graph, runner.links(sample))
     rows = runner.rows(output, sample)
@@ -135,6 +140,7 @@ def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
         dtype=rows.dtype,
         coarsest=runner.coarsest,
         width=width,
+        has_stops=watcher.has_stops,
         fusing=fusing,
         pair_width=watcher.pair_widths.get(graph.num_nodes, 0),
         bytes_per_row=watcher.bytes / max(sample.cost, 1),
@@ -150,7 +156,7 @@ def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
 def survey_pairs(runner: Runner, profile: Profile, union: Examples) -> None:
     """A square on one graph may be a layer as wide as the graph is large. A union settles it."""
     total, largest = union.graph.num_nodes, int(union.node_owner.bincount().max())
-    with _Watcher(set(), total, largest) as watcher:
+    with _Watcher(runner.backend, set(), total, largest) as watcher:
         runner.outputs(union)
     profile.pads = not watcher.pair_widths.get(total)
     if profile.pads and not watcher.pair_widths.get(largest, 1):

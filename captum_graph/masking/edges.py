@@ -58,7 +58,7 @@ _IN_PLACE: dict[str, Callable[..., Any]] = {f"{name}_": rule for name, rule in _
 }
 _ZEROS = frozenset(["new_zeros", "zeros", "zeros_like"])
 _SUMS = ("scatter_add_", "index_add_")
-_REWRITTEN = {*_RULES, *_IN_PLACE, *sparse.CONSTRUCTORS, "unique", "_set_grad_enabled"}
+_REWRITTEN = {*_RULES, *_IN_PLACE, *sparse.CONSTRUCTORS, "unique"}
 _OF_EDGES = [kind for kind in Kind if kind is not Kind.ZEROS]
 _COUNT_ARITHMETIC = normalisers.CARRIERS | set(
     """__rdiv__ clamp clamp_min clip div log log1p pow reciprocal rsqrt true_divide""".split()
@@ -148,9 +148,6 @@ class EdgeMasks(MaskState, TorchFunctionMode):
             return sparse.construct(self, func, args, kwargs)
         if name == "unique" and args[0] in self.provenance:
             return self._unique(args[0], kwargs)
-        if name == "_set_grad_enabled":
-            # A frozen encoder's no_grad() would cut the mask off from the output.
-            return func(args[0] or torch.is_grad_enabled())
         return NotImplemented
 
     def _written(self, target: Tensor, result: Any) -> Any:

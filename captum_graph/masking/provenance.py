@@ -20,7 +20,8 @@ MOVES = frozenset(
 """Operations that rearrange their first argument's entries without changing them."""
 
 CASTS = frozenset(
-    """clone contiguous cpu cuda detach int long to type type_as as_subclass""".split()
+    """__deepcopy__ as_subclass asarray clone contiguous cpu cuda detach int long tensor to type
+    type_as""".split()
 )
 ARITHMETIC = frozenset(
     """__floordiv__ __mod__ __rsub__ add add_ clamp clamp_max clamp_min cumsum div
