@@ -8,6 +8,7 @@ import torch_geometric.nn as gnn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric.utils import k_hop_subgraph
 
+from captum_graph._engine import rounding
 from captum_graph._engine.neighbourhoods import Context
 from captum_graph._learning.networks import whitening
 from captum_graph.attr import IntegratedGradients, Saliency
@@ -104,6 +105,21 @@ def test_whitening_many_rows_in_half_precision():
     with torch.autocast("cpu", torch.float16):
         coarse = whitening(rows)
     torch.testing.assert_close(coarse, whitening(rows), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_choice_that_the_order_of_a_sum_tips(seed, monkeypatch):
+    monkeypatch.setattr(rounding, "_EXACTLY_REPEATABLE", ())
+    conv, tipping = gnn.GCNConv(D, 3), torch.Generator().manual_seed(seed)
+
+    def model(x, edge_index):
+        return conv(x, edge_index).tanh().sum(0) + (torch.rand((), generator=tipping) < 0.5)
+
+    expected = Saliency(lambda x, edge_index: conv(x, edge_index).tanh().sum(0))
+    scores, graph = Saliency(model), make_graph()
+    torch.testing.assert_close(scores.attribute(graph, 0), expected.attribute(graph, 0))
+    with pytest.raises(UnsupportedModelError, match="different outputs"):
+        Saliency(lambda x, edge_index: model(x.bernoulli(0.5), edge_index)).attribute(graph, 0)
 
 
 def test_what_was_learned_under_autocast_stays_there():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from captum_graph._engine.bounds import checked_indices
 from captum_graph._engine.examples import Examples
+from captum_graph._engine.rounding import nearest
 from captum_graph._engine.runner import Masking, Runner
 from captum_graph._engine.survey import Profile
 from captum_graph._ragged import starts_of
@@ -143,15 +145,16 @@ def _run_trials(
         except Exception as error:
             failure = error
             continue
+        run = partial(runner.outputs, examples, (~deleted).to(profile.dtype), sanitise=True)
+        size = expected if scale is None else torch.cat([scale, expected])
+        agrees = partial(runner.agree, expected=expected, scale=size)
         try:
-            masked = runner.outputs(examples, (~deleted).to(profile.dtype), sanitise=True)
+            masked = nearest(run, expected, agrees)
         except Exception as error:
             return _Verdict(
                 f"masks cannot follow this model's edges ({type(error).__name__}: {error})"
             )
-        if not runner.agree(
-            masked, expected, expected if scale is None else torch.cat([scale, expected])
-        ):
+        if not agrees(masked):
             gap = float((masked - expected).abs().max())
             return _Verdict(
                 f"masks cannot follow this model's edges: a 0/1 mask is off by {gap:.2g} from "

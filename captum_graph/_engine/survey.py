@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from captum_graph._engine.adjacency import Reach
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.neighbourhoods import Context
+from captum_graph._engine.rounding import nearest
 from captum_graph._engine.runner import Fusing, Route, RowPerNodeError, Runner, private_copy
 from captum_graph._engine.stops import is_stop
 from captum_graph._replay.deferred import FEATURE_WIDTH
@@ -168,21 +170,26 @@ def _least_schema(runner: Runner, sample: Examples, expected: Tensor) -> Schema:
     schema = sample.graph.schema
     lean = replace(schema, others=())
     narrowed = replace(sample, graph=sample.graph.narrowed(lean))
+    agrees = partial(runner.agree, expected=expected)
+
+    def repeats(examples: Examples) -> bool:
+        return agrees(nearest(partial(runner.outputs, examples), expected, agrees))
+
     try:
-        same = runner.agree(runner.outputs(narrowed), expected)
+        same = repeats(narrowed)
         if not same:
             runner.fusing = None  # Its rounding may have tipped a choice of the model's.
-            same = runner.agree(runner.outputs(narrowed), expected)
+            same = repeats(narrowed)
         if same and schema.others and runner.binding.passes_graph:
             # The model may read one with a default that this graph happens to have.
             unusable = replace(sample, graph=sample.graph.ownerless())
-            same = runner.agree(runner.outputs(unusable), expected)
+            same = repeats(unusable)
         if same:
             return lean
     except Exception:
         if not schema.others:
             raise
-    if not schema.others or not runner.agree(runner.outputs(sample), expected):
+    if not schema.others or not repeats(sample):
         raise UnsupportedModelError(
             "the model gives different outputs for the same graph, even in eval mode. "
             "Look for sampling, or for F.dropout without training=self.training"
