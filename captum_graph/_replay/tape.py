@@ -40,7 +40,8 @@ class Step:
         return Step(func, args, {}, self.shape, self.dtype)
 
     def sources(self) -> list[Step]:
-        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Step)]
+        given = (*self.args, *self.kwargs.values()) if self.kwargs else self.args
+        return [leaf for leaf in leaves(given) if type(leaf) is Step]
 
 
 def is_position_vector(value: Any) -> bool:
@@ -118,11 +119,12 @@ def leaves(tree: Any) -> list[Any]:
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if type(tree) in (tuple, list):
-        return type(tree)([map_leaves(function, branch) for branch in tree])
-    if type(tree) is dict:
-        return {key: map_leaves(function, branch) for key, branch in tree.items()}
-    return function(tree)
+    kind = type(tree)
+    if kind is dict:
+        return dict(zip(tree, map_leaves(function, [*tree.values()]))) if tree else {}
+    if kind not in _NESTED:
+        return function(tree)
+    return kind([map_leaves(function, b) if type(b) in _NESTED else function(b) for b in tree])
 
 
 @dataclass
@@ -143,7 +145,7 @@ class Tape:
             elif step not in seen:
                 seen.add(step)
                 stack.append((step, True))
-                stack.extend((source, False) for source in step.sources())
+                stack += [(source, False) for source in step.sources()]
         return ordered
 
     @cached_property
@@ -168,10 +170,10 @@ class Tape:
         done = {self.input: self.input}
 
         def current(leaf: Any) -> Any:
-            return done[leaf] if isinstance(leaf, Step) else leaf
+            return done[leaf] if type(leaf) is Step else leaf
 
         for step in self.steps:
-            args, kwargs = map_leaves(current, (step.args, step.kwargs))
+            args, kwargs = map_leaves(current, step.args), map_leaves(current, step.kwargs)
             done[step] = rewrite(Step(step.func, args, kwargs, step.shape, step.dtype))
         return Tape(self.input, done[self.output])
 
