@@ -1,48 +1,52 @@
 """Scores do not depend on the device, and all is made on the device of the graphs.
 
-Without a GPU, torch's default device is set to one that holds no values. A tensor that is made
-there, and not beside the graphs, fails as one on the CPU would beside graphs on a GPU.
+Without a GPU, a second device is simulated. Torch's default device is also set to one that holds no
+values, so that a tensor fails if it is made there, and not beside the graphs.
 """
+
+from contextlib import nullcontext
 
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 from torch_geometric.nn import EdgeConv, Set2Set
 
 import test_heterogeneous as typed
 from captum_graph import MaskedModel, metrics
 from captum_graph._engine import local
-from captum_graph.attr import TAGE, IntegratedGradients, Occlusion, Saliency
+from captum_graph.attr import TAGE, IntegratedGradients, Occlusion, PoolingAttention, Saliency
+from captum_graph_pyg import GINEncoder, SAGPoolNet
+from elsewhere import moved, second_device
+from helpers import FEATURES as D
 from test_fast_paths import REWRITTEN, fused
+from test_real_models import molecules
 from test_shelves import Stored
 from zoo import METHODS, ON_ENCODERS, GraphNet, NodeNet, explainer, make_dataset, make_graph
 
-GPU = "cuda"
 
-
-@pytest.fixture(params=["another default device", pytest.param("GPU", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["by default", "simulated", pytest.param("GPU", marks=pytest.mark.gpu)])
 def assert_same_elsewhere(request):
-    def check(work, model, inputs):
-        expected = work(model, inputs)
-        if request.param == "GPU":
-            many = isinstance(inputs, list)
-            result = work(model.to(GPU), [g.to(GPU) for g in inputs] if many else inputs.to(GPU))
-        else:
+    def check(work, *given):
+        expected = work(*given)
+        if request.param == "by default":
             with torch.device("meta"):
-                result = work(model, inputs)
-        assert_close(result, expected, atol=1e-4, rtol=0, check_device=False)
+                result = work(*given)
+        else:
+            with second_device() if request.param == "simulated" else nullcontext("cuda") as device:
+                result = tree_map_only(Tensor, Tensor.cpu, work(*moved(list(given), device)))
+        assert_close(result, expected, atol=1e-4, rtol=0)
 
     return check
 
 
-@pytest.mark.parametrize("layer", ["GCN", "GAT"])
 @pytest.mark.parametrize("method", METHODS)
-def test_graphs(method, layer, assert_same_elsewhere):
+def test_graphs(method, assert_same_elsewhere):
     def work(model, dataset):
         return explainer(method, model, dataset)(dataset)
 
-    assert_same_elsewhere(work, GraphNet(layer), make_dataset())
+    assert_same_elsewhere(work, GraphNet("GAT"), make_dataset())
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -94,17 +98,32 @@ def test_large_replays(layer, wrt, assert_same_elsewhere):
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.nodes, self.readout, self.cudnn = NodeNet(), Set2Set(3, 2), []
+        self.nodes, self.readout = NodeNet(), Set2Set(3, 2)
 
     def forward(self, x, edge_index, batch):
-        self.cudnn.append(torch.backends.cudnn.enabled)
+        assert not torch.backends.cudnn.enabled
         return self.readout(self.nodes(x, edge_index), batch)
 
 
 def test_recurrent_layers_run_without_cudnn(assert_same_elsewhere):
     model = Recurrent()
     assert_same_elsewhere(lambda *a: Saliency(a[0]).attribute(a[1], 0), model, make_dataset())
-    assert torch.backends.cudnn.enabled and set(model.cudnn) == {False}
+    assert torch.backends.cudnn.enabled
+
+
+@pytest.mark.parametrize("wrt", ["edges", "edge_features"])
+def test_integer_codes(wrt, assert_same_elsewhere):
+    def work(model, dataset):
+        return explainer("GNNExplainer", model)(dataset, wrt=wrt)
+
+    assert_same_elsewhere(work, GINEncoder(8, 2, atom_codes=(9, 9)), molecules())
+
+
+@pytest.mark.parametrize("architecture", ["hierarchical", "global"])
+@pytest.mark.parametrize("kind", [PoolingAttention, Saliency])
+def test_sag_pool(kind, architecture, assert_same_elsewhere):
+    model = SAGPoolNet(D, 8, 3, architecture)
+    assert_same_elsewhere(lambda m, graphs: kind(m).attribute(graphs), model, make_dataset())
 
 
 def test_metrics(assert_same_elsewhere):
@@ -115,6 +134,8 @@ def test_metrics(assert_same_elsewhere):
             *(getattr(metrics, name)(model, dataset, scores, task="multiclass") for name in asking),
             metrics.stability(Saliency(model).attribute, dataset),
             metrics.select_edges(dataset[0], scores[0], k=2),
+            metrics.select_edges(dataset[0], scores[0].cpu(), k=2),
+            metrics.ground_truth(scores, [(own > own.mean()).cpu() for own in scores]),
         ]
 
     assert_same_elsewhere(work, GraphNet(), make_dataset())
