@@ -65,6 +65,7 @@ def _flat(rows: Any) -> Any:
     shape = (rows.shape[0], math.prod(rows.shape[1:]))
     if not isinstance(rows, Step):
         return rows.reshape(shape)
+    rows = rows.args[0] if rows.name == "reshape" else rows
     return (
         rows if rows.shape == shape else Step(Tensor.reshape, (rows, shape), {}, shape, rows.dtype)
     )
