@@ -8,6 +8,7 @@ SUITES = (
     "speed",
     "matrix",
     "layers",
+    "gpu",
     "scale",
     "growth",
     "cluster",

@@ -11,7 +11,7 @@ from torch_geometric.nn.pool.select.topk import topk
 
 from benchmarks import peers
 
-ROWS = 20_000
+ROWS = {"cpu": 20_000, "cuda": 2_000_000}
 """Nodes and edges per batch, at which PyG was fastest."""
 
 
@@ -19,7 +19,7 @@ def examples(inputs, index):
     if index is None:
         return inputs if isinstance(inputs, list) else [inputs]
     crops = (peers.crop(inputs, node, 3)[0] for node in index)
-    return [Data(x=x, edge_index=edges, target_index=torch.tensor([at])) for x, edges, at in crops]
+    return [Data(x, edges, target_index=edges.new_tensor([at])) for x, edges, at in crops]
 
 
 def batches(inputs, index):
@@ -30,7 +30,7 @@ def batches(inputs, index):
     for graph in examples(inputs, index):
         pending.append(graph)
         rows += graph.x.shape[0] + graph.edge_index.shape[1]
-        if rows >= ROWS:
+        if rows >= ROWS[graph.x.device.type]:
             yield Batch.from_data_list(pending)
             pending, rows = [], 0
     if pending:
@@ -98,14 +98,14 @@ def kernel_shap(model, coalitions):
     def run(*given):
         for batch in batches(*given):
             pair = pairs(batch)
-            design = torch.rand(coalitions, int(pair.max()) + 1) < 0.5
+            design = torch.rand(coalitions, int(pair.max()) + 1, device=pair.device) < 0.5
             values = torch.stack(
                 [model(batch.x, batch.edge_index[:, d[pair]], batch) for d in design]
             )
             players = pair.new_zeros(values.shape[1]).scatter_reduce(
                 0, owners(batch), pair + 1, "amax"
             )
-            for count, own in zip(players, values[..., 1:2].unbind(1)):
+            for count, own in zip(players.tolist(), values[..., 1:2].unbind(1)):
                 torch.linalg.lstsq(design[:, :count].float(), own)
 
     return run
@@ -117,8 +117,9 @@ def fidelity(model):
     @torch.no_grad()
     def run(*given):
         for batch in batches(*given):
-            best = torch.zeros(batch.num_edges, dtype=torch.bool)
-            best[topk(torch.rand(batch.num_edges), 0.1, owners(batch))] = True
+            scores = torch.rand(batch.num_edges, device=batch.x.device)
+            best = torch.zeros_like(scores, dtype=torch.bool)
+            best[topk(scores, 0.1, owners(batch))] = True
             for kept in (slice(None), best, ~best):
                 model(batch.x, batch.edge_index[:, kept], batch).softmax(1)
 
@@ -142,6 +143,7 @@ def gnn_explainer(model, sample):
 def pg_explainer(model):
     """Returns ``(fit, attribute)``. Whole graphs only: PyG takes one target node per call."""
     algorithm = explain.PGExplainer(epochs=1)
+    algorithm.to(next(model.parameters()).device)
     explainer = peers.pyg_explainer(PerExample(model), algorithm, "graph", kind="phenomenon")
 
     def arguments(batch):

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
 from torch_geometric.data import Data, HeteroData
 
 from captum_graph.datasets import from_smiles
@@ -62,6 +61,8 @@ def by_scaffold(name):
 
     Of HIV's 39,684 inactive molecules, every tenth is kept.
     """
+    from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
+
     rows = table(
         f"moleculenet/{name}.csv.gz", lambda n, row: row.get("HIV_active") != "0" or n % 10 == 0
     )

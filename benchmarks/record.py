@@ -7,6 +7,8 @@ import re
 import time
 from pathlib import Path
 
+import torch
+
 from captum_graph._engine import recall
 
 FOLDER = Path(__file__).parent / "results"
@@ -53,6 +55,8 @@ def timed(function, *args, **kwargs):
 def _timed(function, *args, **kwargs):
     start = time.perf_counter()
     result = function(*args, **kwargs)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return result, time.perf_counter() - start
 
 

@@ -3,7 +3,6 @@
 Peers work one example at a time, so they are timed on a sample and ours on the whole job.
 """
 
-from copy import deepcopy
 from functools import cache, partial
 from unittest.mock import patch
 
@@ -39,21 +38,6 @@ def molecules(kind):
             512, gnn_explainer, twin, "multiclass", others, repeats=4
         )
     return times
-
-
-def on_the_gpu():
-    model, graphs = (
-        deepcopy(models.graph_classifier("Mutagenicity", "GCN")[0]),
-        data.tu("Mutagenicity"),
-    )
-    model, graphs = model.cuda(), [graph.clone().cuda() for graph in graphs[:4096]]
-    sample = graphs[:: 4096 // PEER_SAMPLE]
-    return {
-        "ours": per_example(4096, lambda: gnn_explainer(model, "multiclass", graphs)[-1].cpu()),
-        "PyG": per_example(
-            len(sample), lambda: peers.gnn_explainer_on_graphs(model, sample)[-1].cpu()
-        ),
-    }
 
 
 def pretrained_molecules():
@@ -169,11 +153,6 @@ JOBS = {
 def run(record):
     for key, job in JOBS.items():
         record.measure(key, job)
-    if torch.cuda.is_available():
-        record.measure(
-            ("GNNExplainer", "4,096 molecules", f"GCN on {torch.cuda.get_device_name()}"),
-            on_the_gpu,
-        )
 
 
 def report(rows):
