@@ -172,8 +172,8 @@ def test_gradients_may_be_off_inside():
     model, graph = GraphNet(), make_graph()
     frozen = torch.no_grad()(lambda g: model(g.x, g.edge_index, g.batch))
     assert_close(Saliency(frozen).attribute(graph), Saliency(model).attribute(graph))
-    with pytest.raises(UnsupportedModelError, match="detach"):
-        Saliency(lambda g: model(g.x, g.edge_index).detach()).attribute(graph)
+    with pytest.raises(UnsupportedModelError, match="no gradient flows"):
+        Saliency(lambda g: torch.tensor(model(g.x, g.edge_index).tolist())).attribute(graph)
 
 
 def test_shapley_values_of_graphs_with_more_edges_than_coalitions_share_passes():

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch_geometric.utils import scatter
 
-from captum_graph.attr import IntegratedGradients, Saliency
+from captum_graph.attr import TAGE, IntegratedGradients, Saliency
 from captum_graph.errors import SlowPathWarning
 from helpers import FEATURES as D
 from test_fast_paths import fused
@@ -59,6 +59,28 @@ def test_every_kind_of_stop(stop, wrt):
     assert torch.is_grad_enabled()
     with torch.inference_mode():
         assert torch.ones(1).is_inference()
+
+
+@pytest.mark.parametrize("stop", ["no_grad", "detach"])
+def test_with_probabilities(stop):
+    def scores(stop):
+        net = HalfFrozen(stop)
+        options = {"task": "multiclass", "probabilities": True}
+        method = Saliency(lambda g: net(g.x, g.edge_index, g.batch).softmax(1), **options)
+        return method.attribute(make_dataset())
+
+    assert_close(scores(stop), scores("none"))
+
+
+@pytest.mark.parametrize("stop", list(STOPS)[1:])
+def test_in_a_head(stop):
+    dataset, frozen = make_dataset(), nn.Linear(3, 3)
+    tage = TAGE(GraphNet(), steps=4, width=8).fit(dataset)
+
+    def scores(stop):
+        return tage.attribute(dataset, 0, head=lambda z: z.sin() + STOPS[stop](lambda: frozen(z)))
+
+    assert_close(scores(stop), scores("none"))
 
 
 def test_on_dgl():

@@ -106,7 +106,7 @@ class Runner:
             if gates is not None:
                 stack.enter_context(gates)
             if self.has_stops and torch.is_grad_enabled():
-                stack.enter_context(WithoutStops(self.backend, set(map(id, self.guard.tensors()))))
+                stack.enter_context(WithoutStops(self.backend, self.guard.tensors()))
             if masks is not None:
                 masks.calls.clear()
             output = as_logits(self.task, lambda: self.model(*args, **kwargs))

@@ -6,7 +6,7 @@ They keep a part of it from being trained, but the output still depends on that 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from captum_graph._replay.record import writes
 from captum_graph.backend import Backend, wrapping
 
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
@@ -28,7 +29,10 @@ def is_stop(func: Callable, args: tuple, backend: Backend) -> bool:
         return True
     if func.__name__ != "detach" and func != _DATA:
         return False
-    caller = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    caller = frame.f_globals.get("__name__", "").partition(".")[0]
     library = backend.graph_classes[0].__module__.partition(".")[0]
     ours = caller.startswith("captum_graph")
     return args[0].is_floating_point() and not ours and caller not in ("torch", library)
@@ -38,12 +42,12 @@ class WithoutStops(TorchFunctionMode):
     """Straight-through estimators stay: ``a + (b - a).detach()`` and ``b - a.detach() + a``.
 
     Args:
-        owned: The ``id`` of each parameter and buffer, which must not join the autograd graph.
+        owned: The parameters and buffers, which must not join the autograd graph.
     """
 
-    def __init__(self, backend: Backend, owned: Collection[int]) -> None:
+    def __init__(self, backend: Backend, owned: Iterable[Tensor]) -> None:
         super().__init__()
-        self._backend, self._owned = backend, owned
+        self._backend, self._owned = backend, set(map(id, owned))
         self._attached: dict[int, Tensor] = {}
 
     def __torch_function__(
@@ -60,14 +64,10 @@ class WithoutStops(TorchFunctionMode):
             args = (args[0].detach(), *args[1:])
         elif name in _SUBTRACTING and len(args) > 1 and id(args[1]) in self._attached:
             args = (args[0], args[1].detach(), *args[2:])
-        elif name.endswith("_") and args and id(args[0]) in self._owned and _writes(name):
+        elif args and id(args[0]) in self._owned and writes(name, kwargs):
             with torch.no_grad():
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
-
-
-def _writes(name: str) -> bool:
-    return name == "__setitem__" or not name.endswith("__")
 
 
 def inference_as_no_grad() -> AbstractContextManager:

@@ -12,6 +12,7 @@ from torch import Tensor
 from captum_graph._engine.binding import parameters_of
 from captum_graph._engine.bounds import checked_indices
 from captum_graph._engine.probabilities import as_logits
+from captum_graph._engine.stops import WithoutStops
 from captum_graph._learning.views import View, Viewer
 from captum_graph.errors import InputError, UnsupportedModelError
 
@@ -66,10 +67,9 @@ class Head:
     def gradients(self) -> Tensor:
         """``[goals, rows, embedding]``."""
         point = self.embeddings.clone().requires_grad_()
-        outputs = self(point)
+        with WithoutStops(self._chunk.job.runner.backend, self._guard.tensors()):
+            outputs = self(point)
         if not outputs.requires_grad:
-            raise UnsupportedModelError(
-                "the head must be differentiable: look for no_grad or detach"
-            )
+            raise UnsupportedModelError("the head must be differentiable: look for NumPy in it")
         values = [goal(outputs).sum() for goal in self._chunk.goals(outputs)]
         return torch.stack([torch.autograd.grad(v, point, retain_graph=True)[0] for v in values])

@@ -94,7 +94,7 @@ class Recorder(TorchFunctionMode):
                 return self._run_constant(func, args, kwargs)
         elif choices:
             self._faithful = False
-        if _writes(name, kwargs):
+        if writes(name, kwargs):
             return self._run_write(func, args, kwargs)
         step = self._step(func, args, kwargs)
         result = func(*args, **kwargs)
@@ -216,7 +216,7 @@ def _choices(name: str, args: tuple, kwargs: dict, changing: list[Tensor]) -> li
     return [value for value in changing if not value.is_floating_point() and value is not source]
 
 
-def _writes(name: str, kwargs: dict) -> bool:
+def writes(name: str, kwargs: dict) -> bool:
     if name.endswith("__"):
         return name in ("__setitem__", "__iand__", "__ior__", "__ixor__")
     return name.endswith("_") or bool(kwargs.get("inplace"))
