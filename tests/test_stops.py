@@ -12,18 +12,23 @@ from torch.testing import assert_close
 from torch_geometric.utils import scatter
 
 from captum_graph.attr import TAGE, IntegratedGradients, Saliency
-from captum_graph.errors import SlowPathWarning
+from captum_graph.errors import SlowPathWarning, UnsupportedModelError
 from helpers import FEATURES as D
 from test_fast_paths import fused
 from twins import on_dgl
 from zoo import METHODS, GraphNet, NodeNet, explainer, make_dataset, make_graph
 
+pytestmark = pytest.mark.filterwarnings("ignore:To copy construct")
 STOPS = {
     "none": lambda run: run(),
     "no_grad": lambda run: torch.no_grad()(run)(),
     "inference_mode": lambda run: torch.inference_mode()(run)().clone(),
     "detach": lambda run: run().detach(),
     "data": lambda run: run().data,
+    "in place": lambda run: run().clone().detach_().requires_grad_(False),
+    "tensor": lambda run: torch.tensor(run(), dtype=torch.float64),
+    "new_tensor": lambda run: torch.ones(1).new_tensor(run()),
+    "deepcopy": lambda run: deepcopy(run().detach()),
     "detached copy": lambda run: run().detach().cpu().clone().mul_(2) / 2,
 }
 
@@ -153,8 +158,46 @@ def test_a_model_that_keeps_records(method):
     assert not model.average.requires_grad and not model.average.any()
 
 
+LEAKS = {
+    "numpy": lambda rows: torch.from_numpy(np.sin(rows.detach().numpy())),
+    "array": lambda rows: torch.as_tensor(np.tanh(np.asarray(rows.detach()))),
+    "tolist": lambda rows: torch.tensor(rows.tolist()),
+    "item": lambda rows: rows / rows.norm().item() * 5,
+}
+
+
+@pytest.mark.parametrize("leak", LEAKS)
+@pytest.mark.parametrize("method", sorted({*METHODS} - {"GradCam"}))
+def test_a_part_that_is_computed_outside_torch(method, leak):
+    net, graph = NodeNet(), make_graph()
+
+    def model(x, edge_index):
+        rows = net(x, edge_index)
+        return (rows / 4 + LEAKS[leak](rows)).square().sum(0)
+
+    if method in ("Occlusion", "ShapleyValues", "SubgraphX", "LinearTAGE"):
+        assert explainer(method, model, graph)(graph).any()
+    else:
+        with pytest.raises(UnsupportedModelError, match="outside torch"):
+            explainer(method, model, graph)(graph)
+
+
+@pytest.mark.parametrize("wrt", ["edges", "node_features"])
+def test_numpy_may_choose_and_stabilise(wrt):
+    net, graph = NodeNet(), make_graph()
+
+    def scores(order, peak):
+        def model(x, edge_index):
+            odds = ((rows := net(x, edge_index)) - peak(rows)).exp()
+            return (odds / odds.sum())[order(rows[:, 0])[:4]].sum(0)
+
+        return Saliency(model).attribute(graph, 0, wrt=wrt)
+
+    outside = scores(lambda v: v.detach().numpy().argsort(), lambda rows: rows.max().item())
+    assert_close(outside, scores(torch.argsort, torch.max))
+
+
 @pytest.mark.parametrize("duplicate", [deepcopy, torch.tensor, torch.asarray])
-@pytest.mark.filterwarnings("ignore:To copy construct")
 def test_masks_follow_a_copy_of_the_edges(duplicate):
     net, graph = GraphNet(), make_graph()
     scores = Saliency(lambda x, edge_index: net(x, duplicate(edge_index))).attribute(graph)

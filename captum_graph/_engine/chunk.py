@@ -14,6 +14,7 @@ from captum_graph._engine import checks
 from captum_graph._engine.bounds import checked_indices
 from captum_graph._engine.examples import Examples
 from captum_graph._engine.job import Job
+from captum_graph._engine.leaks import check_leaks
 from captum_graph._engine.replays import Model, checked_replay
 from captum_graph._engine.results import read_rows
 from captum_graph._engine.tasks import Goal, Targets, Task
@@ -281,7 +282,16 @@ class Chunk:
 
     def gradient(self, values: Tensor, point: Tensor, keep_graph: bool = False) -> Tensor:
         """The gradient of each example's value with respect to its own variables."""
-        return self.gradients(values, [point], keep_graph)[0]
+        found = self.gradients(values, [point], keep_graph)[0]
+        self.check_gradients()
+        return found
+
+    def check_gradients(self) -> None:
+        """Raise if they would miss a part of the model."""
+        profile, check = self.job.profile, f"gradients of {self.variables.wrt}"
+        if profile.has_leaks and check not in profile.passed and len(self.inputs) > 0:
+            check_leaks(self.job.runner, self.model(), self.inputs)
+            profile.passed.add(check)
 
     def gradients(
         self, values: Tensor, points: Sequence[Tensor], keep_graph: bool = False
@@ -301,7 +311,7 @@ class Chunk:
         if changed:
             raise UnsupportedModelError(
                 "no gradient flows from the model's output to what is attributed. Look for "
-                ".numpy(), .item() or torch.tensor() inside the model, or use a method that "
+                ".numpy(), .item() or .tolist() inside the model, or use a method that "
                 "needs none (Occlusion, ShapleyValues)"
             )
         source, target = self.examples.graph.ends

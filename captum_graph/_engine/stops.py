@@ -19,23 +19,43 @@ from captum_graph.backend import Backend, wrapping
 
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _SWITCH = "_set_grad_enabled"
-_LEAVING_TORCH = frozenset(["__array__", "__deepcopy__", "numpy"])
+_ALIASES = frozenset(["detach", "detach_"])
+_COPIES = frozenset(["__deepcopy__", "new_tensor", "tensor"])
+_LEAKS = frozenset(["__array__", "__float__", "item", "numpy", "tolist"])
 _SUBTRACTING = frozenset(["sub", "sub_", "subtract"])
+_PLACE = ("device", "dtype")
+_RELAYS = ("torch._tensor", "torch.overrides")
 
 
 def is_stop(func: Callable, args: tuple, backend: Backend) -> bool:
-    """For a ``__torch_function__`` to call. A library detaches only to stabilise a softmax."""
-    if func.__name__ == _SWITCH:
-        return True
-    if func.__name__ != "detach" and func != _DATA:
+    """For a ``__torch_function__`` to call, as is ``is_leak``."""
+    name = func.__name__
+    if name in _ALIASES or name in _COPIES or func == _DATA:
+        return _by_the_model(_source(name, args), backend)
+    return name == _SWITCH
+
+
+def is_leak(func: Callable, args: tuple, backend: Backend) -> bool:
+    """Whether the call turns a tensor into NumPy's or Python's numbers."""
+    return func.__name__ in _LEAKS and _by_the_model(args[0], backend)
+
+
+def _source(name: str, args: tuple) -> Any:
+    position = int(name == "new_tensor")
+    return args[position] if len(args) > position else None
+
+
+def _by_the_model(value: Any, backend: Backend) -> bool:
+    """Whether its own code made the call, on real numbers. A library only stabilises a softmax."""
+    if not isinstance(value, Tensor) or not value.is_floating_point():
         return False
-    frame: Any = sys._getframe(1)
-    while frame.f_code.co_name == "__torch_function__":
+    frame: Any = sys._getframe(2)
+    while (module := frame.f_globals.get("__name__", "")) in _RELAYS or (
+        frame.f_code.co_name == "__torch_function__"
+    ):
         frame = frame.f_back
-    caller = frame.f_globals.get("__name__", "").partition(".")[0]
-    library = backend.graph_classes[0].__module__.partition(".")[0]
-    ours = caller.startswith("captum_graph")
-    return args[0].is_floating_point() and not ours and caller not in ("torch", library)
+    libraries = "torch", backend.graph_classes[0].__module__.partition(".")[0]
+    return not module.startswith("captum_graph") and module.partition(".")[0] not in libraries
 
 
 class WithoutStops(TorchFunctionMode):
@@ -54,13 +74,20 @@ class WithoutStops(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.__name__
+        if name == _SWITCH:
+            return func(args[0] or torch.is_grad_enabled())
         if is_stop(func, args, self._backend):
-            if name == _SWITCH:
-                return func(args[0] or torch.is_grad_enabled())
-            if (made_by := args[0].grad_fn) is not None and made_by.name() != "SubBackward0":
-                alias = args[0].view_as(args[0])
-                return self._attached.setdefault(id(alias), alias)
-        elif name in _LEAVING_TORCH:
+            source = _source(name, args)
+            if source.grad_fn is not None and source.grad_fn.name() != "SubBackward0":
+                same = source.view_as(source)
+                if name in _COPIES:
+                    like = args[0] if name == "new_tensor" else source
+                    device, dtype = (kwargs.get(key) or getattr(like, key) for key in _PLACE)
+                    same = source.to(device, dtype, copy=True)
+                return self._attached.setdefault(id(same), same)
+        elif name == "requires_grad_" and id(args[0]) in self._attached:
+            return args[0]
+        elif name in _LEAKS:
             args = (args[0].detach(), *args[1:])
         elif name in _SUBTRACTING and len(args) > 1 and id(args[1]) in self._attached:
             args = (args[0], args[1].detach(), *args[2:])

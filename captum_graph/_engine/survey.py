@@ -16,7 +16,7 @@ from captum_graph._engine.examples import Examples
 from captum_graph._engine.neighbourhoods import Context
 from captum_graph._engine.rounding import nearest
 from captum_graph._engine.runner import Fusing, Route, RowPerNodeError, Runner, private_copy
-from captum_graph._engine.stops import is_stop
+from captum_graph._engine.stops import is_leak, is_stop
 from captum_graph._replay.deferred import FEATURE_WIDTH
 from captum_graph._replay.tape import leaves
 from captum_graph.backend import Backend
@@ -49,6 +49,8 @@ class Profile:
     """Whether it leaves its input features alone."""
     has_stops: bool
     """Whether it stops gradients anywhere."""
+    has_leaks: bool
+    """Whether it turns any tensor into NumPy's or Python's numbers."""
     fusing: Fusing
     pair_width: int
     """The most values that it computes for every pair of nodes; 0 unless it is such a dense one."""
@@ -82,7 +84,8 @@ class Profile:
 class _Watcher(TorchFunctionMode):
     def __init__(self, backend: Backend, row_counts: set[int], *node_counts: int) -> None:
         super().__init__()
-        self.backend, self.row_counts, self.has_stops = backend, row_counts, False
+        self.backend, self.row_counts = backend, row_counts
+        self.has_stops = self.has_leaks = False
         self.pair_widths = {count: 0 for count in node_counts if count > 1}
         self.used: set[int] = set()
         self.widths: set[int] = set()
@@ -96,6 +99,7 @@ class _Watcher(TorchFunctionMode):
         if func in METADATA:
             return result
         self.has_stops |= is_stop(func, args, self.backend)
+        self.has_leaks |= is_leak(func, args, self.backend)
         if isinstance(result, (Tensor, tuple)) and func.__name__ not in ("__get__", "size"):
             self.used.update(map(id, leaves((args, kwargs))))
         dense = isinstance(result, Tensor) and result.layout == torch.strided
@@ -143,6 +147,7 @@ def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
         coarsest=runner.coarsest,
         width=width,
         has_stops=watcher.has_stops,
+        has_leaks=watcher.has_leaks,
         fusing=fusing,
         pair_width=watcher.pair_widths.get(graph.num_nodes, 0),
         bytes_per_row=watcher.bytes / max(sample.cost, 1),

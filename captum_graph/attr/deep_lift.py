@@ -60,6 +60,7 @@ def _share_out(chunk: Chunk, goals: list[Goal], baseline: Tensor) -> Tensor:
 
 
 def _shares_of(chunk: Chunk, goal: Goal, baseline: Tensor) -> Tensor:
+    chunk.check_gradients()
     model = chunk.weighted_model()
     tape = record(lambda point: goal(model(point)), chunk.inputs, frozen=True)
     if tape is not None:
