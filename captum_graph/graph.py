@@ -43,6 +43,7 @@ class Schema:
             The backend takes these from ``Graph.origins``. Where it cannot, it sets each to
             ``object()``, so that a model that uses one fails.
         details: Anything more that the backend needs to build a graph.
+        collated: Whether the ``others`` of a lone graph take the form that they have in a batch.
     """
 
     node_types: tuple[str, ...]
@@ -51,6 +52,7 @@ class Schema:
     fields: tuple[Field, ...]
     others: tuple[tuple[Any, str], ...] = ()
     details: Any = None
+    collated: bool = False
 
     @cached_property
     def end_types(self) -> list[tuple[int, int]]:

@@ -4,6 +4,7 @@ import sys
 from copy import deepcopy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as gnn
@@ -144,6 +145,30 @@ def test_a_predicted_relation_need_not_be_in_the_graph():
         for name in ("writes", "reviews")
     )
     assert_close(known, new)
+
+
+COLLATED = {
+    "strings": lambda g: torch.tensor([len(smiles) for smiles in g.smiles]),
+    "numbers": lambda g: g.atoms.long(),
+    "arrays": lambda g: torch.tensor([row[0] for row in g.descriptors]),
+}
+
+
+@pytest.mark.parametrize("attribute", COLLATED)
+@pytest.mark.parametrize("method", ["Saliency", "GNNExplainer", "Occlusion", "TAGE"])
+def test_a_model_that_expects_attributes_as_a_batch_has_them(method, attribute):
+    net, dataset = GraphNet(), make_dataset()
+    for atoms, graph in enumerate(dataset, 2):
+        graph.smiles, graph.atoms, graph.descriptors = "C" * atoms, atoms, np.array([atoms, 0])
+        graph.factor = torch.tensor([atoms])
+
+    def scores(read):
+        attribute = explainer(
+            method, lambda g: net(g.x, g.edge_index, g.batch) * read(g)[:, None], dataset
+        )
+        return attribute(dataset), attribute(dataset[2])
+
+    assert_close(scores(COLLATED[attribute]), scores(lambda g: g.factor))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -243,7 +243,8 @@ def _originals(graph: Graph) -> Any:
     if (first := graph.origins[0][0]) is None:
         return None
     whole = [(id(first), n) for n in range(first.num_graphs if isinstance(first, Batch) else 1)]
-    if [(id(native), position) for native, position in graph.origins] == whole:
+    suits = isinstance(first, Batch) or not graph.schema.collated
+    if suits and [(id(native), position) for native, position in graph.origins] == whole:
         return first
     return Batch.from_data_list(
         [

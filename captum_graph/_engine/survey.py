@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -117,9 +118,21 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
-@torch.no_grad()
 def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
     """Run the model on ``sample``. Returns its profile, and its output."""
+    try:
+        return _survey(runner, sample)
+    except Exception:
+        schema = sample.graph.schema
+        if schema.others:  # A model that has only seen batches expects a list of names, not a name.
+            with suppress(Exception):
+                graph = sample.graph.narrowed(replace(schema, collated=True))
+                return _survey(runner, replace(sample, graph=graph))
+        raise
+
+
+@torch.no_grad()
+def _survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
     graph = private_copy(sample.graph)
     watcher = _Watcher(runner.backend, set(graph.node_counts + graph.edge_counts), graph.num_nodes)
     with watcher:
