@@ -175,6 +175,35 @@ def test_what_a_model_writes_to_its_parameters_is_undone():
         assert_close(model.state_dict(), before.state_dict(), atol=0, rtol=0)
 
 
+class LowRank(nn.Linear):
+    """Adds its update to its weight in eval mode, and takes it out again in train mode."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.update, self.merged = nn.Parameter(torch.randn(outputs, inputs)), False
+
+    def train(self, mode=True):
+        if mode == self.merged:
+            self.weight.data += -self.update.data if mode else self.update.data
+            self.merged = not mode
+        return super().train(mode)
+
+
+def test_what_eval_does_to_the_weights_is_undone():
+    model, graph = GraphNet(lambda i, o: gnn.GINConv(LowRank(i, o))), make_graph()
+    before, method = deepcopy(model), Saliency(model)
+    for _ in range(2):
+        assert_close(method.attribute(graph), Saliency(deepcopy(before).eval()).attribute(graph))
+        assert_close(model.state_dict(), before.state_dict(), atol=0, rtol=0)
+
+
+def test_a_buffer_that_a_pass_registers_is_removed():
+    model = GraphNet()
+    model.nodes.register_forward_hook(lambda nodes, _, rows: nodes.register_buffer("last", rows))
+    Saliency(model).attribute(make_graph())
+    assert not hasattr(model.nodes, "last")
+
+
 def test_buffers_that_have_no_sum():
     model, graph = GraphNet(), make_graph()
     model.register_buffer("bounds", torch.tensor([-torch.inf, torch.inf]))

@@ -85,6 +85,8 @@ class Guard:
             if any(isinstance(module, _ON_CUDNN) for module in new):
                 torch.backends.cudnn.enabled = False
             if any(module.training for module in new):
+                if any(_switches_by_itself(type(module)) for module in new):
+                    self.protect(parameters=True)
                 root.eval()
             self._override(new)
 
@@ -161,6 +163,9 @@ class Guard:
                 del state[name]
             for name, buffer in buffers.items():
                 module._buffers[name] = buffer
+            if len(module._buffers) > len(buffers):  # They were made of our graphs.
+                for name in module._buffers.keys() - buffers.keys():
+                    del module._buffers[name]
             if module.training != training:  # TorchScript keeps it elsewhere.
                 module.training = training
         for cache, entries in reversed(self._caches):
@@ -168,6 +173,11 @@ class Guard:
         for tensor, values in reversed(self._copies.values()):
             if not torch.equal(tensor, values):
                 tensor.data.copy_(values)
+
+
+def _switches_by_itself(kind: type[nn.Module]) -> bool:
+    """Whether ``eval()`` may do more than set a flag, as a LoRA layer merges its weights."""
+    return kind.train is not nn.Module.train or kind.eval is not nn.Module.eval
 
 
 def _restore_cache(cache: dict, entries: dict) -> None:
