@@ -351,7 +351,7 @@ def broken(**fields):
         ({"edge_index": torch.tensor([[-1], [0]])}, "refers to node -1"),
         ({"edge_index": torch.zeros(3, 2).long()}, r"edge_index must be .*\[3, 2\]"),
         ({"edge_index": torch.zeros(2, 2)}, "edge_index must be integers"),
-        ({"x": torch.zeros(9, D + 1)}, "width of a field"),
+        ({"x": torch.zeros(9, D + 1)}, r"rows of .x. have shape \[5\] on device cpu in graph 700"),
     ],
 )
 def test_a_broken_graph_is_named_before_any_long_work(fields, message):

@@ -159,7 +159,7 @@ def test_a_fault_is_named(form, message):
     ("message", "change"),
     [
         ("must be integers", {"edge_index": torch.zeros(2, 12)}),
-        ("width of a field", {"x": torch.ones(9, D + 1)}),
+        ("rows of .x. have shape", {"x": torch.ones(9, D + 1)}),
     ],
 )
 def test_a_graph_that_cannot_join_the_list(message, change):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -18,8 +19,7 @@ def validated_union(graphs: Sequence[Graph], read: Collection[Field], position: 
         joined = union(graphs)
     except RuntimeError as error:
         raise InputError(
-            f"the graphs from number {position} on differ in device, or in the width of a "
-            f"field: {error}"
+            _misfit(graphs, position) or f"the graphs cannot be joined: {error}"
         ) from error
     schema = joined.schema
     for t, (index, ends) in enumerate(zip(joined.edge_indices, schema.end_types)):
@@ -46,6 +46,27 @@ def validated_union(graphs: Sequence[Graph], read: Collection[Field], position: 
             raise InputError("edge_index joins nodes of different graphs in the batch")
     check_finite(joined, read, position)
     return joined
+
+
+def _misfit(graphs: Sequence[Graph], position: int) -> str | None:
+    """What keeps a graph from joining the first."""
+    first = graphs[0]
+    for number, graph in zip(accumulate((g.num_graphs for g in graphs), initial=position), graphs):
+        if graph.device != first.device:
+            return (
+                f"graph {number} is on device {graph.device}, but the others are on {first.device}"
+            )
+        for field, values in graph.fields.items():
+            own, usual = (
+                f"shape {list(each.shape[1:])} on device {each.device}"
+                for each in (values, first.fields[field])
+            )
+            if own != usual:
+                return (
+                    f"the rows of {first.schema.label(field)} have {own} in graph {number}, but "
+                    f"{usual} in graph {position}: make them alike, or remove the attribute"
+                )
+    return None
 
 
 def check_finite(joined: Graph, read: Collection[Field], position: int) -> None:
