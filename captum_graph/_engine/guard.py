@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from captum_graph._engine.binding import IMMUTABLE
+from captum_graph._engine.snapshot import Snapshot
 from captum_graph._engine.training_aids import parallelised
 from captum_graph.masking.indexing import visible_indexing
 
@@ -22,8 +23,6 @@ from captum_graph.masking.indexing import visible_indexing
 _TURN = threading.RLock()
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 _ON_CUDNN = (nn.RNNBase, nn.Conv1d, nn.Conv2d)
-_LARGEST_COPY = 2**26
-"""Values in a parameter. A larger table of embeddings may not fit in memory twice."""
 
 
 def reachable_modules(value: Any, depth: int = 4) -> list[nn.Module]:
@@ -56,8 +55,7 @@ class Guard:
         self.modules: list[nn.Module] = []
         self._overrides: Callable[[nn.Module], dict[str, Any]] = lambda module: {}
         self._saved: dict[int, tuple[bool, dict[str, Any], dict[str, Any]]] = {}
-        self._protects_buffers = self._protects_parameters = False
-        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self.snapshot = Snapshot()
         self._caches: list[tuple[dict, dict]] = []
         self._thread: int | None = None
         self._cudnn = torch.backends.cudnn.enabled
@@ -77,7 +75,7 @@ class Guard:
                 for name, value in vars(module).items()
                 if type(value) is dict and name not in _TORCHS_OWN
             ]
-            self._copy_tensors(new)
+            self.snapshot.add(new)
             for module in new:
                 if (inner := parallelised(module)) is not None:
                     vars(module)["forward"] = inner
@@ -92,27 +90,9 @@ class Guard:
 
     def protect(self, parameters: bool) -> None:
         """Also undo writes into buffers, and perhaps parameters, which costs a copy of each."""
-        self._protects_buffers = True
-        self._protects_parameters |= parameters
-        self._copy_tensors(self.modules)
-
-    def _copy_tensors(self, modules: list[nn.Module]) -> None:
-        for module in modules if self._protects_buffers else ():
-            tensors = [each for each in module._buffers.values() if type(each) is Tensor]
-            if self._protects_parameters:
-                plain = (each for each in module._parameters.values() if type(each) is nn.Parameter)
-                tensors += [each for each in plain if each.numel() <= _LARGEST_COPY]
-            for each in tensors:
-                if (
-                    id(each) not in self._copies
-                    and each.layout is torch.strided
-                    and not each.is_meta
-                ):
-                    self._copies[id(each)] = each, each.detach().clone()
-
-    def original(self, tensor: Tensor) -> Tensor:
-        """A parameter's or buffer's values as the user left them."""
-        return self._copies[id(tensor)][1] if id(tensor) in self._copies else tensor
+        self.snapshot.buffers = True
+        self.snapshot.parameters |= parameters
+        self.snapshot.add(self.modules)
 
     def tensors(self) -> list[Tensor]:
         """The modules' parameters and buffers, except lazy ones that have no values yet."""
@@ -170,9 +150,7 @@ class Guard:
                 module.training = training
         for cache, entries in reversed(self._caches):
             _restore_cache(cache, entries)
-        for tensor, values in reversed(self._copies.values()):
-            if not torch.equal(tensor, values):
-                tensor.data.copy_(values)
+        self.snapshot.restore()
 
 
 def _switches_by_itself(kind: type[nn.Module]) -> bool:

@@ -133,7 +133,7 @@ class Job:
     def weights(self) -> list[Tensor]:
         """The parameters and buffers that the model uses, without what it has written to them."""
         used, guard = self.profile.weights, self.runner.guard
-        return list({id(t): guard.original(t) for t in guard.tensors() if id(t) in used}.values())
+        return [guard.snapshot.original(t) for t in dict.fromkeys(guard.tensors()) if id(t) in used]
 
     def _probe(self, graph: Graph) -> Examples:
         if self.runner.level == "graph":
