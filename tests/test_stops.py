@@ -88,6 +88,33 @@ def test_in_a_head(stop):
     assert_close(scores(stop), scores("none"))
 
 
+@pytest.mark.parametrize("stop", ["no_grad", "detach", "numpy"])
+@pytest.mark.parametrize("method", ["Saliency", "GNNExplainer"])
+def test_in_a_branch_that_only_a_later_graph_takes(method, stop):
+    net, dataset = NodeNet(), [*make_dataset(9), make_graph(30, 40)]
+
+    def scores(through):
+        def model(x, edge_index):
+            rows = net(x, edge_index)
+            return (rows + through(lambda: rows.sin()) if len(x) == 30 else rows).tanh().sum(0)
+
+        return explainer(method, model)(dataset, internal_batch_size=1)
+
+    if stop == "numpy":
+        with pytest.raises(UnsupportedModelError, match="outside torch"):
+            scores(lambda run: torch.from_numpy(run().detach().numpy()))
+    else:
+        assert_close(scores(STOPS[stop]), scores(STOPS["none"]))
+
+
+@pytest.mark.parametrize("layer", ["GCN", "GAT"])
+def test_the_libraries_own_calls_do_not_count(layer):
+    method = Saliency(GraphNet(layer))
+    fused(lambda: method.attribute(make_dataset()))
+    (profile,) = method._subject.profiles.values()
+    assert not profile.gaps.stops and not profile.gaps.leaks
+
+
 def test_on_dgl():
     layer, graph = GraphConv(D, 3), on_dgl(make_graph())
 

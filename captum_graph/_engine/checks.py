@@ -141,7 +141,8 @@ def _run_trials(
     for seed in range(trials):
         deleted = deletable(examples, rates[(examples.edge_owner + seed) % len(rates)], seed)
         try:
-            expected = runner.outputs(examples.without(deleted))
+            with profile.gaps:  # These graphs may take a branch that the survey's did not.
+                expected = runner.outputs(examples.without(deleted))
         except Exception as error:
             failure = error
             continue

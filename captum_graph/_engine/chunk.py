@@ -52,7 +52,7 @@ class Chunk:
         self._targets = targets
         self._copies = {1: self.variables}
         self._tapes: dict[tuple[int, bool], Tape | None] = {}
-        self._masks_checked = False
+        self._masks_checked = self._gradients_checked = False
 
     @cached_property
     def inputs(self) -> Tensor:
@@ -289,9 +289,10 @@ class Chunk:
     def check_gradients(self) -> None:
         """Raise if they would miss a part of the model."""
         profile, check = self.job.profile, f"gradients of {self.variables.wrt}"
-        if profile.has_leaks and check not in profile.passed and len(self.inputs) > 0:
-            check_leaks(self.job.runner, self.model(), self.inputs)
-            profile.passed.add(check)
+        if profile.gaps.leaks and not self._gradients_checked and check not in profile.passed:
+            if len(self.inputs) > 0 and check_leaks(self.job.runner, self.model(), self.inputs):
+                profile.passed.add(check)
+            self._gradients_checked = True
 
     def gradients(
         self, values: Tensor, points: Sequence[Tensor], keep_graph: bool = False

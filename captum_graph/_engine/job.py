@@ -126,7 +126,7 @@ class Job:
             runner.level in ("node", "link"),
         )
         runner.reads_only, runner.fusing = self.profile.reads_only, self.profile.fusing
-        runner.coarsest, runner.has_stops = self.profile.coarsest, self.profile.has_stops
+        runner.coarsest, runner.gaps = self.profile.coarsest, self.profile.gaps
         self.routes = Routes(runner, self.profile, subject.masking)
 
     @property

@@ -46,7 +46,8 @@ class _Leaks(TorchFunctionMode):
 
 
 @torch.no_grad()
-def check_leaks(runner: Runner, model: Callable[[Tensor], Tensor], point: Tensor) -> None:
+def check_leaks(runner: Runner, model: Callable[[Tensor], Tensor], point: Tensor) -> bool:
+    """Raise if gradients would miss much. Returns ``False`` if no value left torch here."""
     for trial in range(_TRIALS):
         near, nearer = (
             point * (1 - _STEP * chance(len(point), 2 * trial + n, point.device).to(point.dtype))
@@ -54,15 +55,17 @@ def check_leaks(runner: Runner, model: Callable[[Tensor], Tensor], point: Tensor
         )
         with _Leaks(runner.backend) as leaks:
             first = model(near)
+        if not leaks.values:
+            return False
         second = model(nearer)
         try:
             with _Leaks(runner.backend, iter(leaks.values)):
                 held = model(nearer)
         except Exception:  # They no longer fit, so a choice was tipped.
-            return
+            return True
         missed = (held - second).abs().sum() / (first - second).abs().sum()
         if not missed > _NOTABLE or runner.agree(held, second):
-            return
+            return True
     raise UnsupportedModelError(
         "a part of the model's output is computed outside torch, where no gradient follows. Look "
         "for .numpy(), .item() or .tolist() inside the model, or use a method that needs no "

@@ -36,10 +36,12 @@ class Routes:
                 self.profile.checked_routes.add(route)
 
     def hold(self) -> bool:
-        """As ``check``, for work that may be done again without masks."""
+        """As ``check``, for work that may be done again: without masks, or past new gaps."""
+        gaps = self.profile.gaps
+        known = gaps.stops, gaps.leaks
         try:
             self.check()
         except UnsupportedModelError as error:
             self.refusal = error
             return False
-        return True
+        return known == (gaps.stops, gaps.leaks)

@@ -16,7 +16,7 @@ from captum_graph._engine.examples import Examples
 from captum_graph._engine.guard import Guard
 from captum_graph._engine.probabilities import as_logits
 from captum_graph._engine.rounding import agree
-from captum_graph._engine.stops import WithoutStops
+from captum_graph._engine.stops import Gaps, WithoutStops
 from captum_graph._engine.tasks import Task
 from captum_graph._replay.deferred import DeferredGathers
 from captum_graph._replay.tape import map_leaves
@@ -72,7 +72,7 @@ class Runner:
     task: Task
     reads_only: bool = False
     """Whether the model is known to leave its input features alone."""
-    has_stops: bool = False
+    gaps: Gaps | None = None
     fusing: Fusing | None = None
     coarsest: torch.dtype = torch.float64
     passes: int = 0
@@ -105,7 +105,7 @@ class Runner:
             args, kwargs = self.binding.arguments(native, links)
             if gates is not None:
                 stack.enter_context(gates)
-            if self.has_stops and torch.is_grad_enabled():
+            if self.gaps is not None and self.gaps.stops and torch.is_grad_enabled():
                 stack.enter_context(WithoutStops(self.backend, self.guard.tensors()))
             if masks is not None:
                 masks.calls.clear()

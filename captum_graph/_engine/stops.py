@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from captum_graph._replay.record import writes
 from captum_graph.backend import Backend, wrapping
+from captum_graph.masking.primitives import METADATA
 
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _SWITCH = "_set_grad_enabled"
@@ -27,8 +28,7 @@ _PLACE = ("device", "dtype")
 _RELAYS = ("torch._tensor", "torch.overrides")
 
 
-def is_stop(func: Callable, args: tuple, backend: Backend) -> bool:
-    """For a ``__torch_function__`` to call, as is ``is_leak``."""
+def _is_stop(func: Callable, args: tuple, backend: Backend) -> bool:
     name = func.__name__
     if name in _ALIASES or name in _COPIES or func == _DATA:
         return _by_the_model(_source(name, args), backend)
@@ -36,7 +36,7 @@ def is_stop(func: Callable, args: tuple, backend: Backend) -> bool:
 
 
 def is_leak(func: Callable, args: tuple, backend: Backend) -> bool:
-    """Whether the call turns a tensor into NumPy's or Python's numbers."""
+    """For a ``__torch_function__``: whether the model takes real numbers out of torch."""
     return func.__name__ in _LEAKS and _by_the_model(args[0], backend)
 
 
@@ -58,6 +58,22 @@ def _by_the_model(value: Any, backend: Backend) -> bool:
     return not module.startswith("captum_graph") and module.partition(".")[0] not in libraries
 
 
+class Gaps(TorchFunctionMode):
+    """Whether any pass under this mode had a stop, or a leak."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend, self.stops, self.leaks = backend, False, False
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if func not in METADATA:
+            self.stops |= _is_stop(func, args, self._backend)
+            self.leaks |= is_leak(func, args, self._backend)
+        return func(*args, **(kwargs or {}))
+
+
 class WithoutStops(TorchFunctionMode):
     """Straight-through estimators stay: ``a + (b - a).detach()`` and ``b - a.detach() + a``.
 
@@ -76,7 +92,7 @@ class WithoutStops(TorchFunctionMode):
         kwargs, name = kwargs or {}, func.__name__
         if name == _SWITCH:
             return func(args[0] or torch.is_grad_enabled())
-        if is_stop(func, args, self._backend):
+        if _is_stop(func, args, self._backend):
             source = _source(name, args)
             if source.grad_fn is not None and source.grad_fn.name() != "SubBackward0":
                 same = source.view_as(source)

@@ -17,10 +17,9 @@ from captum_graph._engine.examples import Examples
 from captum_graph._engine.neighbourhoods import Context
 from captum_graph._engine.rounding import nearest
 from captum_graph._engine.runner import Fusing, Route, RowPerNodeError, Runner, private_copy
-from captum_graph._engine.stops import is_leak, is_stop
+from captum_graph._engine.stops import Gaps
 from captum_graph._replay.deferred import FEATURE_WIDTH
 from captum_graph._replay.tape import leaves
-from captum_graph.backend import Backend
 from captum_graph.errors import UnsupportedModelError
 from captum_graph.graph import Field, Schema
 from captum_graph.masking.primitives import METADATA
@@ -48,10 +47,7 @@ class Profile:
     """What a pass allocates, per node or edge."""
     reads_only: bool
     """Whether it leaves its input features alone."""
-    has_stops: bool
-    """Whether it stops gradients anywhere."""
-    has_leaks: bool
-    """Whether it turns any tensor into NumPy's or Python's numbers."""
+    gaps: Gaps
     fusing: Fusing
     pair_width: int
     """The most values that it computes for every pair of nodes; 0 unless it is such a dense one."""
@@ -83,10 +79,9 @@ class Profile:
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, backend: Backend, row_counts: set[int], *node_counts: int) -> None:
+    def __init__(self, row_counts: set[int], *node_counts: int) -> None:
         super().__init__()
-        self.backend, self.row_counts = backend, row_counts
-        self.has_stops = self.has_leaks = False
+        self.row_counts = row_counts
         self.pair_widths = {count: 0 for count in node_counts if count > 1}
         self.used: set[int] = set()
         self.widths: set[int] = set()
@@ -99,8 +94,6 @@ class _Watcher(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func in METADATA:
             return result
-        self.has_stops |= is_stop(func, args, self.backend)
-        self.has_leaks |= is_leak(func, args, self.backend)
         if isinstance(result, (Tensor, tuple)) and func.__name__ not in ("__get__", "size"):
             self.used.update(map(id, leaves((args, kwargs))))
         dense = isinstance(result, Tensor) and result.layout == torch.strided
@@ -134,8 +127,8 @@ def survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
 @torch.no_grad()
 def _survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
     graph = private_copy(sample.graph)
-    watcher = _Watcher(runner.backend, set(graph.node_counts + graph.edge_counts), graph.num_nodes)
-    with watcher:
+    watcher = _Watcher(set(graph.node_counts + graph.edge_counts), graph.num_nodes)
+    with watcher, Gaps(runner.backend) as gaps:
         output = runner.call(graph, runner.links(sample))
     rows = runner.rows(output, sample)
     if runner.level == "graph":
@@ -159,8 +152,7 @@ def _survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
         dtype=rows.dtype,
         coarsest=runner.coarsest,
         width=width,
-        has_stops=watcher.has_stops,
-        has_leaks=watcher.has_leaks,
+        gaps=gaps,
         fusing=fusing,
         pair_width=watcher.pair_widths.get(graph.num_nodes, 0),
         bytes_per_row=watcher.bytes / max(sample.cost, 1),
@@ -176,7 +168,7 @@ def _survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
 def survey_pairs(runner: Runner, profile: Profile, union: Examples) -> None:
     """A square on one graph may be a layer as wide as the graph is large. A union settles it."""
     total, largest = union.graph.num_nodes, int(union.node_owner.bincount().max())
-    with _Watcher(runner.backend, set(), total, largest) as watcher:
+    with _Watcher(set(), total, largest) as watcher:
         runner.outputs(union)
     profile.pads = not watcher.pair_widths.get(total)
     if profile.pads and not watcher.pair_widths.get(largest, 1):
