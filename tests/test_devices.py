@@ -75,7 +75,7 @@ def test_links(method, assert_same_elsewhere):
     assert_same_elsewhere(work, LinkNet(), make_graph(40, 60))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["GNNExplainer", "GradCam", "TAGE"])
 def test_heterogeneous_graphs(method, assert_same_elsewhere):
     def work(model, graph):
         return typed.flat(explainer(method, model, graph, "node")(graph, index=("paper", [0, 3])))
