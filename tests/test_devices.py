@@ -41,12 +41,13 @@ def assert_same_elsewhere(request):
     return check
 
 
+@pytest.mark.parametrize("layer", ["GCN", "GAT"])
 @pytest.mark.parametrize("method", METHODS)
-def test_graphs(method, assert_same_elsewhere):
+def test_graphs(method, layer, assert_same_elsewhere):
     def work(model, dataset):
         return explainer(method, model, dataset)(dataset)
 
-    assert_same_elsewhere(work, GraphNet("GAT"), make_dataset())
+    assert_same_elsewhere(work, GraphNet(layer), make_dataset())
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -75,8 +76,11 @@ def test_links(method, assert_same_elsewhere):
     assert_same_elsewhere(work, LinkNet(), make_graph(40, 60))
 
 
-@pytest.mark.parametrize("method", ["GNNExplainer", "GradCam", "TAGE"])
-def test_heterogeneous_graphs(method, assert_same_elsewhere):
+@pytest.mark.parametrize("method", METHODS)
+def test_heterogeneous_graphs(method, assert_same_elsewhere, request):
+    if "simulated" in request.node.name and method not in ("GNNExplainer", "GradCam", "TAGE"):
+        pytest.skip("the simulation is slow on the probe, which is the same for every method")
+
     def work(model, graph):
         return typed.flat(explainer(method, model, graph, "node")(graph, index=("paper", [0, 3])))
 
@@ -96,19 +100,20 @@ def test_large_replays(layer, wrt, assert_same_elsewhere):
 
 
 class Recurrent(nn.Module):
-    def __init__(self):
+    def __init__(self, note):
         super().__init__()
-        self.nodes, self.readout = NodeNet(), Set2Set(3, 2)
+        self.nodes, self.readout, self.note = NodeNet(), Set2Set(3, 2), note
 
     def forward(self, x, edge_index, batch):
-        assert not torch.backends.cudnn.enabled
+        self.note(torch.backends.cudnn.enabled)
         return self.readout(self.nodes(x, edge_index), batch)
 
 
 def test_recurrent_layers_run_without_cudnn(assert_same_elsewhere):
-    model = Recurrent()
+    cudnn = set()
+    model = Recurrent(lambda enabled: cudnn.add(enabled))  # Copies of the model share it.
     assert_same_elsewhere(lambda *a: Saliency(a[0]).attribute(a[1], 0), model, make_dataset())
-    assert torch.backends.cudnn.enabled
+    assert torch.backends.cudnn.enabled and cudnn == {False}
 
 
 @pytest.mark.parametrize("wrt", ["edges", "edge_features"])

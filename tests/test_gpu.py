@@ -34,9 +34,9 @@ pytestmark = [
 GPU, TASK = "cuda", {"task": "multiclass"}
 
 
-def assert_as_on_the_cpu(work, *given, tolerance=1e-4):
+def assert_as_on_the_cpu(work, *given):
     expected = work(*given)
-    assert_close(work(*moved(list(given))), expected, atol=tolerance, rtol=0, check_device=False)
+    assert_close(work(*moved(list(given))), expected, atol=1e-4, rtol=0, check_device=False)
 
 
 @pytest.mark.parametrize("large", [False, True])
