@@ -12,7 +12,7 @@ from torch_geometric.nn.pool.select.topk import topk
 from benchmarks import peers
 
 ROWS = {"cpu": 20_000, "cuda": 2_000_000}
-"""Nodes and edges per batch, at which PyG was fastest."""
+"""Nodes and edges per batch, at which PyG was fastest on the CPU. The GPU's is not tuned."""
 
 
 def examples(inputs, index):

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from benchmarks import data, matrix, models, peers
+from benchmarks import data, matrix, models
 from benchmarks.record import best_time, markdown
 
 MOLECULES = "4,096 molecules"
@@ -17,7 +17,7 @@ JOBS = {
         *("DeepLift", "ShapleyValues", "LinearTAGE", "PGExplainer.fit", "TAGE.fit", "fidelity"),
     )
 }
-COMPARED, PEER_SAMPLE, BUDGET = 256, 8, 0.3
+COMPARED_EDGES, BUDGET = 2**14, 0.3
 
 
 @cache
@@ -39,8 +39,8 @@ def on_the_gpu(name, kind):
 def scores(job, on):
     """Of the first examples, as one vector."""
     if isinstance(on.inputs, list):
-        total = 0  # As many graphs as have the edges of so many molecules.
-        first = [g for g in on.inputs if (total := total + g.num_edges) < 64 * COMPARED]
+        total = 0
+        first = [g for g in on.inputs if (total := total + g.num_edges) < COMPARED_EDGES]
         return torch.cat(matrix.ours(job, matrix.Scene(on.model, first), warm=False)()).cpu()
     found = matrix.ours(job, on, warm=False)()
     return (found.values() if found.is_sparse else found).cpu()
@@ -53,11 +53,7 @@ def measure(job, name, kind):
     torch.cuda.reset_peak_memory_stats()
     before, row = torch.cuda.memory_allocated(), {"ours": best_time(work, BUDGET, warm)[1]}
     row["MiB"] = (torch.cuda.max_memory_allocated() - before) / 2**20
-    if job == "GNNExplainer" and name == MOLECULES:
-        model, sample = deepcopy(on.model), on.inputs[:: 4096 // PEER_SAMPLE]
-        seconds = best_time(lambda: peers.gnn_explainer_on_graphs(model, sample), 2.0)[1]
-        row["peer"] = seconds * 4096 / len(sample)
-    elif run := matrix.peer(job, on):
+    if run := matrix.peer(job, on):
         row["peer"] = matrix.peer_time(run)
     if job in matrix.METHODS:
         gaps = (scores(job, on) - scores(job, on_the_cpu(name, kind))).abs()

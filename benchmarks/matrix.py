@@ -107,8 +107,7 @@ def ours(job, on, warm):
         scores = attr.Saliency(on.model).attribute(on.inputs, **where)
         if job == "ground_truth":
             many = isinstance(scores, list)
-            draws = None if many else torch.rand(scores.shape[-1], device=scores.device)
-            truth = [s > s.mean() for s in scores] if many else draws < 0.1
+            truth = [s > s.mean() for s in scores] if many else torch.rand(scores.shape[-1]) < 0.1
             return partial(metrics.ground_truth, scores, truth)
         return partial(getattr(metrics, job), on.model, on.inputs, scores, **TASK, **where)
     if job in LEARNED:

@@ -288,11 +288,13 @@ class Chunk:
 
     def check_gradients(self) -> None:
         """Raise if they would miss a part of the model."""
-        profile, check = self.job.profile, f"gradients of {self.variables.wrt}"
-        if profile.gaps.leaks and not self._gradients_checked and check not in profile.passed:
-            if len(self.inputs) > 0 and check_leaks(self.job.runner, self.model(), self.inputs):
-                profile.passed.add(check)
-            self._gradients_checked = True
+        profile = self.job.profile
+        if not profile.gaps.leaks or self._gradients_checked or len(self.inputs) == 0:
+            return
+        check = f"gradients of {self.variables.wrt}"
+        if check not in profile.passed and check_leaks(self.job.runner, self.model(), self.inputs):
+            profile.passed.add(check)
+        self._gradients_checked = True
 
     def gradients(
         self, values: Tensor, points: Sequence[Tensor], keep_graph: bool = False
