@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch_geometric.utils import scatter
 
-from captum_graph.attr import TAGE, IntegratedGradients, Saliency
+from captum_graph.attr import TAGE, IntegratedGradients, PGExplainer, Saliency
 from captum_graph.errors import SlowPathWarning, UnsupportedModelError
 from helpers import FEATURES as D
 from test_fast_paths import fused
@@ -28,6 +28,7 @@ STOPS = {
     "in place": lambda run: run().clone().detach_().requires_grad_(False),
     "tensor": lambda run: torch.tensor(run(), dtype=torch.float64),
     "new_tensor": lambda run: torch.ones(1).new_tensor(run()),
+    "Variable": lambda run: torch.autograd.Variable(run().data, requires_grad=True),
     "deepcopy": lambda run: deepcopy(run().detach()),
     "detached copy": lambda run: run().detach().cpu().clone().mul_(2) / 2,
 }
@@ -88,8 +89,9 @@ def test_in_a_head(stop):
     assert_close(scores(stop), scores("none"))
 
 
+@pytest.mark.filterwarnings("ignore:.*one at a time")
 @pytest.mark.parametrize("stop", ["no_grad", "detach", "numpy"])
-@pytest.mark.parametrize("method", ["Saliency", "GNNExplainer"])
+@pytest.mark.parametrize("method", ["Saliency", "GNNExplainer", "features", "fit"])
 def test_in_a_branch_that_only_a_later_graph_takes(method, stop):
     net, dataset = NodeNet(), [*make_dataset(9), make_graph(30, 40)]
 
@@ -98,6 +100,11 @@ def test_in_a_branch_that_only_a_later_graph_takes(method, stop):
             rows = net(x, edge_index)
             return (rows + through(lambda: rows.sin()) if len(x) == 30 else rows).tanh().sum(0)
 
+        if method == "fit":  # An iterator, which is not shuffled.
+            fitted = PGExplainer(model, task="multiclass", steps=8, width=8).fit(iter(dataset))
+            return fitted.attribute(dataset)
+        if method == "features":
+            return Saliency(model).attribute(dataset, 0, wrt="node_features")
         return explainer(method, model)(dataset, internal_batch_size=1)
 
     if stop == "numpy":
@@ -107,10 +114,11 @@ def test_in_a_branch_that_only_a_later_graph_takes(method, stop):
         assert_close(scores(STOPS[stop]), scores(STOPS["none"]))
 
 
+@pytest.mark.parametrize("wrt", ["edges", "node_features"])
 @pytest.mark.parametrize("layer", ["GCN", "GAT"])
-def test_the_libraries_own_calls_do_not_count(layer):
+def test_the_libraries_own_calls_do_not_count(layer, wrt):
     method = Saliency(GraphNet(layer))
-    fused(lambda: method.attribute(make_dataset()))
+    fused(lambda: method.attribute(make_dataset(), wrt=wrt))
     (profile,) = method._subject.profiles.values()
     assert not profile.gaps.stops and not profile.gaps.leaks
 

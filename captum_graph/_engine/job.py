@@ -26,7 +26,7 @@ from captum_graph._engine.request import Request, Subject
 from captum_graph._engine.routes import Routes
 from captum_graph._engine.runner import Level, Runner
 from captum_graph._engine.sizing import Sizing
-from captum_graph._engine.stops import inference_as_no_grad
+from captum_graph._engine.stops import without_hidden_stops
 from captum_graph._engine.survey import survey
 from captum_graph._engine.ties import find_partners, number_units
 from captum_graph._engine.training_aids import without_checkpoints
@@ -49,7 +49,7 @@ def open_job(
     ``level`` says what the model returns, where the request does not.
     """
     keep_freed_blocks()
-    with guarded(gradients) as guard, without_checkpoints(), inference_as_no_grad():
+    with guarded(gradients) as guard, without_checkpoints(), without_hidden_stops():
         binding, given = None, request.inputs
         if isinstance(given, Tensor):
             given, binding = captum_call(subject.model, given, request.extra)

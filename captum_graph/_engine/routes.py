@@ -22,6 +22,9 @@ class Routes:
     """Why masks cannot follow the model on this job's graphs."""
     _unchecked: dict[Route, Examples] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._known_gaps = self.profile.gaps.found
+
     def note(self, examples: Examples) -> None:
         """The last pass was under masks, on these examples."""
         if self.runner.route not in self.profile.checked_routes and examples.num_units > 0:
@@ -37,11 +40,10 @@ class Routes:
 
     def hold(self) -> bool:
         """As ``check``, for work that may be done again: without masks, or past new gaps."""
-        gaps = self.profile.gaps
-        known = gaps.stops, gaps.leaks
         try:
             self.check()
         except UnsupportedModelError as error:
             self.refusal = error
             return False
-        return known == (gaps.stops, gaps.leaks)
+        known, self._known_gaps = self._known_gaps, self.profile.gaps.found
+        return known == self._known_gaps

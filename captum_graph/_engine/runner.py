@@ -73,6 +73,8 @@ class Runner:
     reads_only: bool = False
     """Whether the model is known to leave its input features alone."""
     gaps: Gaps | None = None
+    foresees_gradients: bool = False
+    """Whether the graphs of plain passes will be trained on, which is too long to do again."""
     fusing: Fusing | None = None
     coarsest: torch.dtype = torch.float64
     passes: int = 0
@@ -105,6 +107,8 @@ class Runner:
             args, kwargs = self.binding.arguments(native, links)
             if gates is not None:
                 stack.enter_context(gates)
+            if self.gaps is not None and self._may_show_gaps(masks):
+                stack.enter_context(self.gaps)
             if self.gaps is not None and self.gaps.stops and torch.is_grad_enabled():
                 stack.enter_context(WithoutStops(self.backend, self.guard.tensors()))
             if masks is not None:
@@ -113,6 +117,12 @@ class Runner:
         if masks is not None:
             self.route = frozenset(pairwise(masks.calls))
         return output
+
+    def _may_show_gaps(self, masks: EdgeMasks | None) -> bool:
+        """Whether to watch this pass. Those for a mask's gradient are checked by their route."""
+        if not torch.is_grad_enabled():
+            return self.foresees_gradients
+        return masks is None or not masks.have_gradient
 
     def on_copy(
         self,

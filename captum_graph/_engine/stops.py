@@ -65,6 +65,10 @@ class Gaps(TorchFunctionMode):
         super().__init__()
         self._backend, self.stops, self.leaks = backend, False, False
 
+    @property
+    def found(self) -> tuple[bool, bool]:
+        return self.stops, self.leaks
+
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
@@ -113,9 +117,14 @@ class WithoutStops(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def inference_as_no_grad() -> AbstractContextManager:
-    """Tensors of inference mode can never have a gradient, and no function mode sees it begin."""
-    return wrapping(_INFERENCE_MODE, [])
+def without_hidden_stops() -> AbstractContextManager:
+    """No function mode sees these. Inference mode becomes ``no_grad()``, which one does see."""
+    return wrapping(_HIDDEN_STOPS, [])
+
+
+def _variable(_: Any, make: Callable, kind: type, *args: Any, **kwargs: Any) -> Tensor:
+    attached = args and isinstance(args[0], Tensor) and args[0].grad_fn is not None
+    return args[0] if attached else make(kind, *args, **kwargs)
 
 
 def _enter(outer: list[bool], _: Callable, context: Any) -> None:
@@ -127,7 +136,8 @@ def _exit(outer: list[bool], *_: Any) -> None:
     torch.set_grad_enabled(outer.pop())
 
 
-_INFERENCE_MODE: dict[tuple[Any, str], Callable] = {
+_HIDDEN_STOPS: dict[tuple[Any, str], Callable] = {
     (torch.inference_mode, "__enter__"): _enter,
     (torch.inference_mode, "__exit__"): _exit,
+    (type(torch.autograd.Variable), "__call__"): _variable,
 }

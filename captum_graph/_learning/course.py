@@ -63,6 +63,7 @@ class Course:
         self._wanted = min(MOST_EXAMPLES, steps * batch_size)
         self.batches: list[list[View]] = [[]]
         count = size = 0
+        job.runner.foresees_gradients = True
         for examples in self._examples():
             if examples.num_units == 0:
                 continue
@@ -78,6 +79,7 @@ class Course:
             size += examples.cost * (100 + 2 * job.profile.width)
             if len(self.batches) > steps // _VISITS or count >= self._wanted or size >= _MOST_BYTES:
                 break
+        job.runner.foresees_gradients = False
         if count == 0:
             raise InputError("fit needs at least one example with an edge")
         self.visits = steps // len(self.batches)
@@ -93,6 +95,11 @@ class Course:
         examples = sum(view.chunk.size for view in self.views)
         step = max(1, min(len(self.batches) // 16, examples // 64))
         return [view for batch in self.batches[::step] for view in batch]
+
+    def check_gradients(self) -> None:
+        """Raise if they would miss a part of the model on any of the examples."""
+        for view in self.views:
+            view.chunk.check_gradients()
 
     def _examples(self) -> Iterator[Examples]:
         job = self.job

@@ -115,7 +115,7 @@ class PGExplainer(LearnedAttribution):
         return network
 
     def _train(self, network: Any, course: Course, viewer: Viewer) -> None:
-        course.sample[0].chunk.check_gradients()
+        course.check_gradients()
         allowed = torch.stack([goal.target[0] for goal in course.sample[0].chunk.goals()])
         network.trained[allowed] = 1
         has_prediction = len(allowed) > 1 and self.task.name in ("multiclass", "binary")

@@ -139,7 +139,7 @@ class TAGE(TaskAgnosticAttribution):
             penalty = settings["size"] * size + settings["entropy"] * entropy
             return information(whole, kept) + penalty
 
-        course.sample[0].chunk.check_gradients()
+        course.check_gradients()
         if self._linear:
             network.calibrate(course)
             prior, effects = _gentle_prior(course.sample, masked)

@@ -61,6 +61,7 @@ class MaskState:
         self.provenance = Provenance()
         self.weights = _with_unit(weights)
         self.scales = _with_unit(scales)
+        self.have_gradient = any(m is not None and m.requires_grad for m in (weights, scales))
         self.sanitise = sanitise
         self.layer_depth = 0
         """Above 0 inside a library's message passing, whose backend scales the messages."""
