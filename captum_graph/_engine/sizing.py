@@ -19,6 +19,9 @@ _CPU_CHUNK_ELEMENTS = 2**21
 _NARROW = 64
 """Up to this width, the fixed cost of a pass is worth twice as many elements."""
 
+_WIDEST_OVER_MEAN = 3
+"""In a plain stack of layers, where many tensors hold just an index or a degree."""
+
 _REPLAY_ELEMENTS = 2**16
 """Recording so many takes about as long as the fixed cost of a replay."""
 
@@ -57,15 +60,24 @@ class Sizing:
         """
         if self.device.type != "cpu" or self.internal_batch_size is not None:
             return self.budget_of_copies
-        best = math.isqrt(total * _REPLAY_ELEMENTS // self.profile.width)
+        best = math.isqrt(total * _REPLAY_ELEMENTS // self._width)
         return min(best, self.budget_of_copies)
 
     def repays_recording(self, total: int) -> bool:
         """Whether passes over ``total`` rows in all are quicker as replays of a small one."""
         return total * self.profile.width * (1 + self.crops) >= _RECORDED_FROM
 
+    @property
+    def _width(self) -> int:
+        """The model's, or down to a fifth if most of its tensors are far narrower than the widest.
+
+        Each of them has a fixed cost, which passes that suit the widest would pay too often.
+        """
+        widest, usual = self.profile.width, int(_WIDEST_OVER_MEAN * self.profile.mean_width)
+        return min(widest, max(usual, widest // 5, _NARROW))
+
     def _rows(self, elements: int) -> int:
-        rows = elements // self.profile.width
+        rows = elements // self._width
         if self.crops:
             # Most rows are only context, which replays leave out. On a wide model, a few targets
             # would not repay a step's fixed cost.

@@ -43,6 +43,8 @@ class Profile:
     """The least precise type that it computes in."""
     width: int
     """The widest row that it computes for a node or an edge."""
+    mean_width: float
+    """The values per node or edge in the average tensor that a pass makes."""
     bytes_per_row: float
     """What a pass allocates, per node or edge."""
     reads_only: bool
@@ -85,7 +87,7 @@ class _Watcher(TorchFunctionMode):
         self.pair_widths = {count: 0 for count in node_counts if count > 1}
         self.used: set[int] = set()
         self.widths: set[int] = set()
-        self.bytes = 0
+        self.bytes = self.tensors = 0
         self.dtypes: set[torch.dtype] = set()
 
     def __torch_function__(
@@ -99,6 +101,7 @@ class _Watcher(TorchFunctionMode):
         dense = isinstance(result, Tensor) and result.layout == torch.strided
         if dense and result._base is None and not any(result is value for value in args):
             self.bytes += result.nbytes
+            self.tensors += 1
             self.dtypes.add(result.dtype)
             if result.dim() > 1 and len(result) in self.row_counts and len(result) > 0:
                 self.widths.add(result.numel() // len(result))
@@ -145,6 +148,7 @@ def _survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
     fusing = runner.fusing = Fusing(width)
     halves = [dtype for dtype in (torch.bfloat16, torch.float16) if dtype in watcher.dtypes]
     runner.coarsest = [*halves, rows.dtype][0]
+    bytes_per_row = watcher.bytes / max(sample.cost, 1)
     profile = Profile(
         schema=_least_schema(runner, sample, rows),
         read=read,
@@ -155,7 +159,8 @@ def _survey(runner: Runner, sample: Examples) -> tuple[Profile, Any]:
         gaps=gaps,
         fusing=fusing,
         pair_width=watcher.pair_widths.get(graph.num_nodes, 0),
-        bytes_per_row=watcher.bytes / max(sample.cost, 1),
+        mean_width=bytes_per_row / rows.itemsize / max(watcher.tensors, 1),
+        bytes_per_row=bytes_per_row,
         reads_only=all(
             value._version == 0 and torch.equal(value, sample.graph.fields[field])
             for field, value in graph.fields.items()
