@@ -7,7 +7,7 @@ import torch_geometric.nn as gnn
 from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Batch, Data, HeteroData
-from torch_geometric.utils import degree
+from torch_geometric.utils import degree, scatter
 
 from captum_graph import MaskedModel
 from captum_graph.attr import GNNExplainer, IntegratedGradients, Occlusion, PGExplainer, Saliency
@@ -98,6 +98,27 @@ def test_messages_behind_a_threshold(hidden):
     graph = Data(x=torch.rand(40, D), edge_index=dense_edges(40))
     scores = Occlusion(model, undirected=False).attribute(graph, 0, index=3)
     assert_close(scores, drops(lambda edges: model(graph.x, edges)[3, 0], graph.edge_index))
+
+
+@pytest.mark.parametrize("kind", ["vectors", "codes", "behind a threshold"])
+def test_a_first_layer_that_reads_edge_features_alone(kind):
+    chain = torch.tensor([[1, 2], [0, 1]])
+    edge_index = torch.cat([chain, dense_edges(4) + torch.tensor([[3], [1]])], dim=1)
+    table, codes = torch.rand(9, 2) / 2 + 0.5, torch.randint(9, (edge_index.shape[1],))
+    graph = Data(x=torch.rand(7, 2), edge_index=edge_index)
+    graph.edge_attr = codes if kind == "codes" else table[codes]
+
+    def model(x, edge_index, edge_attr):
+        rows = table[edge_attr] if kind == "codes" else edge_attr
+        start = scatter(rows, edge_index[1], dim_size=len(x))
+        return total(x + (crowded(start) if "threshold" in kind else start), edge_index)
+
+    def output(kept):
+        return model(graph.x, edge_index[:, kept[0]], graph.edge_attr[kept[0]])[0, 0]
+
+    expected = drops(output, torch.arange(len(codes))[None])
+    assert expected[2:].any()
+    assert_close(Occlusion(model, undirected=False).attribute(graph, 0, index=0), expected)
 
 
 def test_a_hop_behind_a_threshold_with_a_parameter_per_node():

@@ -21,7 +21,8 @@ from captum_graph._engine.examples import Examples, whole_graphs
 from captum_graph._engine.neighbourhoods import Context, Neighbourhoods
 from captum_graph._engine.rounding import is_coarse, least_change
 from captum_graph._engine.runner import Runner
-from captum_graph.graph import Graph
+from captum_graph.graph import Field, Graph
+from captum_graph.masking.primitives import along
 
 MAX_HOPS = 24
 """A model that looks further is taken to see the whole graph."""
@@ -92,20 +93,32 @@ class Ladder:
         return torch.stack(rows)
 
     def relabelled(self, side: int, hops: int) -> Graph:
-        """The same shape, with other nodes in the places beyond ``hops`` on one side."""
+        """The same shape, with other nodes and edge features beyond ``hops`` on one side."""
 
         def moved(nodes: Tensor) -> Tensor:
             rung = self.rung(nodes)
             return torch.where(rung * side > hops, self._node(rung, nodes + 1), nodes)
 
-        indices = [moved(index) for index in self.graph.edge_indices]
-        graph = replace(self.graph, edge_indices=tuple(indices))
-        return _sorted_by_target(graph)
+        graph, far = self.graph, self._beyond(side, hops)
+        fields = dict(graph.fields)
+        for field, values in fields.items():
+            if field.side == "edge" and _is_sent(field, values):
+                changed = along(far[field.type], 0, values.dim())
+                fields[field] = torch.where(changed, values.roll(1, 0), values)
+        indices = tuple(moved(index) for index in graph.edge_indices)
+        return _sorted_by_target(replace(graph, edge_indices=indices, fields=fields))
 
     def cut(self, side: int, hops: int) -> Graph:
         """Without the edges beyond ``hops`` on one side."""
-        far = [(self.rung(index) * side > hops).any(0) for index in self.graph.edge_indices]
-        return self.graph.keep_edges(~torch.cat(far))
+        return self.graph.keep_edges(~torch.cat(self._beyond(side, hops)))
+
+    def _beyond(self, side: int, hops: int) -> list[Tensor]:
+        return [(self.rung(index) * side > hops).any(0) for index in self.graph.edge_indices]
+
+
+def _is_sent(field: Field, values: Tensor) -> bool:
+    """Whether it can be a message. An edge's weight counts in a degree, like the edge itself."""
+    return field.side == "node" or values.dim() > 1 or not values.is_floating_point()
 
 
 def _sorted_by_target(graph: Graph) -> Graph:
@@ -215,9 +228,10 @@ def reach_holds(runner: Runner, examples: Examples, reach: Reach) -> bool:
     """
     graph, fields = examples.graph, dict(examples.graph.fields)
     for field, values in fields.items():
-        if examples.whole is not None and field.side == "node" and len(values) > 0:
+        if examples.whole is not None and _is_sent(field, values) and len(values) > 0:
             others = examples.whole.fields[field]
-            rows = (graph.of_type("node", field.type, examples.node_source) < 0).nonzero()[:, 0]
+            source = examples.node_source if field.side == "node" else examples.edge_source
+            rows = (graph.of_type(field.side, field.type, source) < 0).nonzero()[:, 0]
             drawn = (chance(len(rows), 0, graph.device).double() * len(others)).long()
             fields[field] = values.index_copy(0, rows, others[drawn])
     changed = replace(examples, graph=replace(graph, fields=fields))

@@ -65,7 +65,7 @@ class Recorder(TorchFunctionMode):
         result = self._argument(output)
         self._watched.clear()  # Their callbacks would keep the recorder alive.
         unchanged = all(t._version == version for t, _, version in self._constants.values())
-        if self._faithful and unchanged and isinstance(result, Step):
+        if self._faithful and unchanged and id(output) in self._steps:
             return Tape(self._input, result)
         return None
 
