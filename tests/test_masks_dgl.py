@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from captum_graph import MaskedModel
-from captum_graph.attr import GNNExplainer, IntegratedGradients, Saliency
+from captum_graph.attr import DeepLift, GNNExplainer, IntegratedGradients, Saliency
 from captum_graph.errors import UnsupportedModelError
 from captum_graph.metrics import fidelity
 from helpers import FEATURES as D
@@ -231,6 +231,21 @@ def test_an_lstm_deletes_exactly_but_has_no_gradient():
     assert_masks_delete(model, graph, deleting(model, layer, graph), graph.num_edges())
     with pytest.raises(UnsupportedModelError, match="reduce function"):
         Saliency(model).attribute(graph, target=0)
+
+
+def test_deep_lift_takes_a_mailbox_softmax_for_the_built_in_one():
+    def built_in(_, g):
+        with g.local_scope():
+            g.apply_edges(send)
+            weights = dgl.ops.edge_softmax(g, g.edata["logit"])
+            return dgl.ops.copy_e_sum(g, weights * g.edata["m"])
+
+    graph = make_graph("messy")
+    own, expected = (
+        DeepLift(readout(nn.Identity, call)[0]).attribute(graph, target=0)
+        for call in (functions(send, attend)[1], built_in)
+    )
+    assert_close(own, expected)
 
 
 @pytest.mark.parametrize("masking", ["delete", "message"])

@@ -144,6 +144,51 @@ def test_deep_lift_with_reused_activations_max_pooling_and_log_odds(layer, wrt):
     assert_close(delta, torch.zeros(6), atol=1e-8, rtol=0)
 
 
+def on_nodes(layer):
+    return lambda x, batch: gnn.global_add_pool(layer(x), batch)
+
+
+def as_pairs(layer):
+    return on_nodes(lambda x: layer(x.view(-1, 2, D // 2)).flatten(1))
+
+
+def through_cell(cell):
+    return on_nodes(lambda x: sum(cell(x, (x, x))))
+
+
+READOUTS = {
+    "Set2Set": lambda: gnn.Set2Set(D, 2),
+    "LSTM, batch first": lambda: gnn.aggr.LSTMAggregation(D, 3),
+    "GRU": lambda: gnn.aggr.GRUAggregation(D, 3),
+    "attention": lambda: gnn.aggr.SetTransformerAggregation(D, heads=2),
+    "dot product": lambda: as_pairs(lambda x: F.scaled_dot_product_attention(x, x, x)),
+    "convolution": lambda: as_pairs(nn.Sequential(nn.Conv1d(2, 3, 3, padding=1), nn.MaxPool1d(2))),
+    "gates": lambda: on_nodes(lambda x: F.glu(torch.addcmul(x, x, x))),
+    "larger of two": lambda: on_nodes(lambda x: torch.max(x, x.flip(1))),
+    "groups": lambda: on_nodes(nn.GroupNorm(1, D)),
+    "cell": lambda: through_cell(nn.LSTMCell(D, D)),
+    "look-up": lambda: on_nodes(lambda x: F.embedding(torch.arange(len(x)), x)),
+}
+
+
+@pytest.mark.parametrize("name", READOUTS)
+def test_deep_lift_through_readouts(name):
+    nodes, pool = NodeNet(outputs=D), READOUTS[name]()
+    dataset = [make_graph(7, 9, seed) for seed in range(3)]
+
+    def model(x, edge_index, batch):
+        return pool(nodes(x, edge_index), batch)
+
+    method = DeepLift(model)
+    for graph, scores in zip(dataset, method.attribute(dataset, target=1)):
+        batch, edges = torch.zeros(7, dtype=torch.long), graph.edge_index
+        change = model(graph.x, edges, batch) - model(graph.x, edges[:, :0], batch)
+        assert_close(scores.sum(), change[0, 1])
+        assert_close(scores, method.attribute(graph, target=1))
+    slopes = Saliency(model).attribute(graph, 1, abs=False)
+    assert_close(method.attribute(graph, 1 - 1e-6, 1) / 1e-6, slopes, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("wrt", ["edges", "node_features"])
 @pytest.mark.parametrize("denominator", [lambda total: total + 1, torch.sqrt])
 def test_deep_lift_takes_no_other_quotient_for_a_softmax(denominator, wrt):

@@ -6,6 +6,7 @@ their secants are meaningless. As a whole it is bounded, and ignores shifts of i
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from captum_graph._replay.fusion import unfused
 from captum_graph._replay.tape import Step, Tape, row_index
 from captum_graph.masking.primitives import along, at_most_one, weighted_sum
 from captum_graph.masking.softmax import weighted_softmax
+
+_RESHAPES = ("clone", "flatten", "unsqueeze", "view")
 
 
 def attention(logits: Tensor, weights: Tensor, spread: Tensor, size: int) -> Tensor:
@@ -48,16 +51,14 @@ def _rewrite(step: Step) -> Step:
 
     def replaced(value: Any) -> Step | None:
         """``value`` times the weights, if a softmax with those weights is one of its factors."""
-        if not isinstance(value, Step) or value.shape[:1] != weights.shape:
+        if not isinstance(value, Step) or not _is_per_edge(value.shape, len(index)):
             return None
         if (logits := _logits_of(value, index)) is not None:
             rank, like = len(value.shape), {"shape": value.shape, "dtype": value.dtype}
             each = Step(_spread, (weights, value.shape), {}, **like)  # type: ignore[arg-type]
             spread = along(index, 0, rank).expand(value.shape)
             return replace(value, func=attention, args=(logits, each, spread, size), kwargs={})
-        factors = (
-            (0, 1) if value.name == "mul" else (0,) * _named(value, "unsqueeze", "view", "clone")
-        )
+        factors = (0, 1) if value.name == "mul" else (0,) * _named(value, *_RESHAPES)
         for position in factors:
             if (inner := replaced(value.args[position])) is not None:
                 return replace(
@@ -68,6 +69,11 @@ def _rewrite(step: Step) -> Step:
     moved = replaced(messages)
     ones = torch.ones(len(index), dtype=weights.dtype, device=index.device)
     return step if moved is None else replace(plain, args=(moved, 0, index, ones, size))
+
+
+def _is_per_edge(shape: tuple[int, ...], edges: int) -> bool:
+    """A DGL mailbox has them by node, and then by neighbour."""
+    return len(shape) > 0 and edges in (shape[0], math.prod(shape[:2]))
 
 
 def _spread(weights: Tensor, shape: tuple[int, ...]) -> Tensor:

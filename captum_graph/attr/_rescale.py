@@ -21,27 +21,32 @@ from torch import Tensor
 from captum_graph._replay.tape import Step, Tape, map_leaves
 from captum_graph.attr._attention import attention
 from captum_graph.errors import UnsupportedModelError
+from captum_graph.masking.primitives import along
 from captum_graph.masking.provenance import JOINS, MOVES
 
 _SUMS = (MOVES | JOINS) | frozenset(
-    """__rsub__ __setitem__ _spread add clone contiguous copy cumsum double float getitem index_add
-    index_copy index_put mean neg pad scatter scatter_add sub sum to type unflatten""".split()
+    """__rsub__ __setitem__ _spread add clone contiguous copy cumsum double embedding float
+    getitem index_add index_copy index_put mean neg pad scatter scatter_add sub sum to type
+    unflatten""".split()
 )
 _PRODUCTS = frozenset(
-    "addmm aggregate bmm einsum linear matmul mm mul mv square weighted_sum".split()
+    """addcmul addmm aggregate bilinear bmm conv1d einsum linear matmul mm mul mv square
+    weighted_sum""".split()
 )
 _ENTRY_BY_ENTRY = frozenset(
     """__rdiv__ abs celu clamp clamp_max clamp_min clip cos div elu erf exp expm1 gelu
     hardsigmoid hardswish hardtanh leaky_relu lerp log log1p log_sigmoid masked_fill
     maximum minimum mish nan_to_num pow prelu reciprocal relu relu6 rsqrt selu sigmoid
-    silu sin softplus softsign sqrt tanh true_divide where""".split()
+    sign silu sin softplus softsign sqrt tanh true_divide where""".split()
 )
 _ALONG_A_DIMENSION = frozenset(
     "amax amin log_softmax logsumexp max min prod softmax std var".split()
 )
 _ROW_BY_ROW = frozenset(
-    "cosine_similarity gru_cell layer_norm linalg_vector_norm norm normalize".split()
+    """cosine_similarity glu group_norm gru_cell layer_norm linalg_vector_norm lstm_cell max_pool1d
+    norm normalize rms_norm scaled_dot_product_attention""".split()
 )
+_SEQUENCE_BY_SEQUENCE = frozenset(["gru", "lstm", "multi_head_attention_forward"])
 
 
 def multipliers(tape: Tape, point: Tensor, baseline: Tensor) -> Tensor:
@@ -86,6 +91,8 @@ def _prepare(step: Step) -> Step:
     if step.name == "detach":
         return step.args[0]
     divisor = step.args[-1]
+    if step.name in ("max", "min") and len(step.args) == 2 and not isinstance(divisor, int):
+        return replace(step, func=getattr(torch, f"{step.name}imum"))
     if step.name != "div" or step.kwargs or len(step.args) != 2:
         return step
     if not isinstance(divisor, Step):
@@ -173,11 +180,13 @@ def _pass_back(step: Step, multiplier: Any, here: dict, there: dict) -> list[tup
     )
     if grouping is not None:
         pool, spread = grouping
-        key, multiplier = next(iter(parts.items()))
-        ends = [values[step] if key is None else values[step][key] for values in (here, there)]
+
+        def change_of(key: int | None) -> Tensor:
+            return _change(*(at[step] if key is None else at[step][key] for at in (here, there)))
+
         changes = [_change(here[s], there[s]).expand_as(m) for s, m in zip(sources, middles)]
         shares = [share.nan_to_num(0, 0, 0) for share in shares]
-        missing = pool(multiplier * _change(*ends), None)
+        missing = sum(pool(part * change_of(key), key) for key, part in parts.items())
         missing = missing - sum(
             pool(s * c, source) for s, c, source in zip(shares, changes, sources)
         )
@@ -203,7 +212,8 @@ def _change(value: Tensor, baseline: Tensor) -> Tensor:
 def _grouping(step: Step) -> tuple[Callable, Callable] | None:
     """How to add values up by group, and spread them back; ``None`` for a polynomial.
 
-    Both take the argument that the values are shaped like, or ``None`` for the result.
+    Both take the argument that the values are shaped like, or else ``None`` for the result, or its
+    number among several.
     """
     name, args, kwargs = step.name, step.args, step.kwargs
     if _is_polynomial(step):
@@ -230,12 +240,20 @@ def _grouping(step: Step) -> tuple[Callable, Callable] | None:
         )
     if name in _ALONG_A_DIMENSION and dim is None:
         return (lambda values, _: values.sum()), (lambda values, _: values)
-    if name in _ROW_BY_ROW and step.shape[:1] == args[0].shape[:1]:
-        return (
-            lambda v, _: v.unsqueeze(-1).flatten(1).sum(1),
-            lambda v, of: v.view(-1, *[1] * (len(of.shape) - 1)),
-        )
+    if name in _ROW_BY_ROW and (step.dtype is None or step.shape[:1] == args[0].shape[:1]):
+        return _by_slices(lambda _: 0)
+    if name in _SEQUENCE_BY_SEQUENCE and len(args[0].shape) == 3:
+        # An RNN's states never have the batch first. Attention's weights, its second result, do.
+        first: tuple = (1,) if "attention" in name else (args[0], 0) if args[-1] else ()
+        return _by_slices(lambda of: 0 if of in first else 1)
     raise UnsupportedModelError(
         f"DeepLift has no rule for {name}(), which the model applies to what is attributed. "
         "IntegratedGradients needs none"
+    )
+
+
+def _by_slices(axis_of: Callable[[Any], int]) -> tuple[Callable, Callable]:
+    return (
+        lambda v, of: v.movedim(axis_of(of), 0).unsqueeze(-1).flatten(1).sum(1),
+        lambda v, of: along(v, axis_of(of), len(of.shape)),
     )
