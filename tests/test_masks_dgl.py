@@ -10,7 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from captum_graph import MaskedModel
-from captum_graph.attr import DeepLift, GNNExplainer, IntegratedGradients, Saliency
+from captum_graph._engine import local
+from captum_graph.attr import DeepLift, GNNExplainer, IntegratedGradients, Occlusion, Saliency
 from captum_graph.errors import UnsupportedModelError
 from captum_graph.metrics import fidelity
 from helpers import FEATURES as D
@@ -224,6 +225,28 @@ def test_a_user_reducer_survives_the_loss_of_every_edge():
     result = fidelity(model, graph, torch.rand(26), task="regression", target=0, fraction=1)
     outputs = MaskedModel(model, graph)(torch.tensor([[0.0], [1.0]]).expand(2, 26))
     assert_close(result.plus, outputs[:, 0].diff().abs())
+
+
+REDUCERS = {
+    "attention": (attend, True),
+    "shifted": (lambda n: {"out": (n.mailbox["m"].mul_(2).sum(1) + 1).sin()}, True),
+    "counting": (lambda n: {"out": n.mailbox["m"].sum(1) / n.mailbox["m"].shape[1]}, False),
+    "in order": (lambda n: {"out": n.mailbox["m"].cumsum(1).sum(1)}, False),
+}
+
+
+@pytest.mark.parametrize("locally", [False, True])
+@pytest.mark.parametrize("name", REDUCERS)
+def test_a_user_reducer_is_replayed_only_if_that_equals_deletion(name, locally, monkeypatch):
+    reduce, replayable = REDUCERS[name]
+    graph, (model, layer) = make_graph("directed"), readout(*functions(send, reduce))
+    monkeypatch.setattr(local, "_LEAST_ELEMENTS", 0 if locally else 2**60)
+    method = Occlusion(model)
+    scores = method.attribute(graph, target=0, internal_batch_size=1)
+    without = deleting(model, layer, graph)
+    after = torch.cat([without(kept) for kept in ~torch.eye(26, dtype=torch.bool)])
+    assert_close(scores, (model(graph) - after)[:, 0])
+    assert [profile.replayable for profile in method._subject.profiles.values()] == [replayable]
 
 
 def test_an_lstm_deletes_exactly_but_has_no_gradient():

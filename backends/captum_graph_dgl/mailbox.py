@@ -6,6 +6,7 @@ values between, its sums, means, extremes and softmaxes over the neighbours are 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +16,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from captum_graph.errors import UnsupportedModelError
+from captum_graph.graph import join
 from captum_graph.masking import EdgeMasks
+from captum_graph.masking.primitives import along
 from captum_graph_dgl.kernels import REDUCTIONS
 
 _REDUCTIONS = REDUCTIONS | {"amax": "amax", "amin": "amin", "prod": "prod"}
@@ -27,37 +30,52 @@ def reduce_mailboxes(
 ) -> dict[str, Tensor]:
     index = graph._graph
     masks, ids, targets = index.masks, index.ids[0], index.ends(0)[1]
-    weights = masks.weights_of(ids)
+    weights, calls = masks.weights_of(ids), len(masks.calls)
     soft = weights.requires_grad or bool(((weights != 0) & (weights != 1)).any())
-    kept = (weights > 0).nonzero().squeeze(1)
+    kept = masks.present(weights)
     no_edges = len(kept) == 0
     if no_edges:  # A made-up message still tells the names and shapes of the results.
         kept = ids = targets = ids.new_zeros(1)
         messages = {name: value.new_ones(1, *value.shape[1:]) for name, value in messages.items()}
-    kept = kept[targets[kept].argsort(stable=True)]
     size = index.end_counts(0)[1]
-    degrees = targets[kept].bincount(minlength=size)
-    starts = degrees.cumsum(0) - degrees
+    order, receivers, shapes = _by_degree(targets[kept], size)
+    kept = kept[order]
+
+    def in_buckets(values: Tensor) -> list[Tensor]:
+        """Gathered once, since each gather's gradient is as large as all the messages."""
+        parts = values[kept].split(list(map(math.prod, shapes)))
+        return [part.unflatten(0, shape).clone() for part, shape in zip(parts, shapes)]
+
+    sent = [masks.scale_messages(m, ids) if _is_vector(m) else m for m in messages.values()]
     frame = graph._node_frames[graph.get_ntype_id_from_dst(graph.dsttypes[0])]
-    scaled = {
-        name: masks.scale_messages(value, ids) if _is_vector(value) else value
-        for name, value in messages.items()
-    }
-    results: dict[str, Tensor] = {}
-    for degree in degrees[degrees > 0].unique().tolist():
-        nodes = (degrees == degree).nonzero().squeeze(1)
-        edges = kept[starts[nodes, None] + torch.arange(degree, device=nodes.device)]
-        mail = {name: value[edges] for name, value in scaled.items()}
+    buckets = []
+    for nodes, own, *parts in zip(
+        receivers.split([count for count, _ in shapes]), *map(in_buckets, [ids, *sent])
+    ):
+        mail = dict(zip(messages, parts))
         numbers = nodes.to(graph.idtype) if orig_nid is None else orig_nid[nodes]
         batch = NodeBatch(graph, numbers, graph.dsttypes[0], frame.subframe(nodes), msgs=mail)
-        with masks.library_layer(), _Weighting(masks, ids[edges], mail if soft else {}):
-            reduced = function(batch)
-        for name, value in reduced.items():
-            if name not in results:
-                results[name] = value.new_zeros(size, *value.shape[1:])
-            if not no_edges:
-                results[name] = results[name].index_copy(0, nodes, value)
+        with masks.library_layer(), _Weighting(masks, own, mail if soft else {}):
+            buckets.append(function(batch))
+    results = {}
+    for name in buckets[0]:
+        rows = join([bucket[name] for bucket in buckets])
+        zeros = rows.new_zeros(size, *rows.shape[1:])
+        results[name] = zeros if no_edges else zeros.index_copy(0, receivers, rows)
+        if weights.requires_grad and not no_edges:  # For a replay, whose mailboxes never empty.
+            arrived = weights.new_zeros(size).index_add(0, targets, weights)
+            results[name] = torch.where(along(arrived > 0, 0, rows.dim()), results[name], zeros)
+    del masks.calls[calls:]  # They vary with the masks, but always delete exactly.
     return results
+
+
+def _by_degree(targets: Tensor, size: int) -> tuple[Tensor, Tensor, list[tuple[int, int]]]:
+    """The edges and their targets in order of degree, and each mailbox's nodes and neighbours."""
+    degrees = targets.bincount(minlength=size)
+    receivers = degrees.argsort(stable=True)[int((degrees == 0).sum()) :]
+    distinct, counts = degrees[receivers].unique(return_counts=True)
+    order = (degrees[targets] * size + targets).argsort(stable=True)
+    return order, receivers, list(zip(counts.tolist(), distinct.tolist()))
 
 
 def _is_vector(values: Tensor) -> bool:

@@ -20,7 +20,7 @@ Model = Callable[[Tensor], Tensor]
 def checked_replay(job: Job, model: Model, point: Tensor, expected: Tensor) -> Tape | None:
     """A quicker ``model``, if it too gives what is ``expected`` at ``point``."""
     with or_plain_passes(job.profile):
-        if (tape := record_near(model, point)) is None:
+        if (tape := record_near(job, model, point)) is None:
             return None
         tape = optimise(tape)
         with torch.no_grad():  # Each is checked, since its size decides which rewrites apply.
@@ -29,10 +29,16 @@ def checked_replay(job: Job, model: Model, point: Tensor, expected: Tensor) -> T
     return None
 
 
-def record_near(model: Model, point: Tensor) -> Tape | None:
+def record_near(job: Job, model: Model, point: Tensor) -> Tape | None:
     """Recorded at another point, so that the model's own outputs can put the tape to the test."""
     other = point * chance(len(point), 0, point.device).to(point.dtype)
-    return record(model, other) if len(point) > 0 else None
+    tape = record(model, other) if len(point) > 0 else None
+    if tape is not None and job.runner.leaves_edges_out:  # The tape keeps them, with weight 0.
+        halved = point * (chance(len(point), 1, point.device) < 0.5)
+        with torch.no_grad():
+            if not job.runner.agree(tape(halved), model(halved)):
+                job.profile.replayable, tape = False, None
+    return tape
 
 
 @contextmanager

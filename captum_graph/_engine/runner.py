@@ -81,6 +81,8 @@ class Runner:
     """How often the model has been called. Hooks tell by it that a pass has started again."""
     route: Route = frozenset()
     """Of the last pass under masks."""
+    leaves_edges_out: bool = False
+    """Whether a mask of 0 would have changed that pass's calls."""
 
     def call(
         self,
@@ -116,6 +118,7 @@ class Runner:
             output = as_logits(self.task, lambda: self.model(*args, **kwargs))
         if masks is not None:
             self.route = frozenset(pairwise(masks.calls))
+            self.leaves_edges_out = masks.leaves_edges_out
         return output
 
     def _may_show_gaps(self, masks: EdgeMasks | None) -> bool:

@@ -186,7 +186,7 @@ def _pass_back(step: Step, multiplier: Any, here: dict, there: dict) -> list[tup
 
         changes = [_change(here[s], there[s]).expand_as(m) for s, m in zip(sources, middles)]
         shares = [share.nan_to_num(0, 0, 0) for share in shares]
-        missing = sum(pool(part * change_of(key), key) for key, part in parts.items())
+        missing: Any = sum(pool(part * change_of(key), key) for key, part in parts.items())
         missing = missing - sum(
             pool(s * c, source) for s, c, source in zip(shares, changes, sources)
         )

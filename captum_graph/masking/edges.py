@@ -99,6 +99,17 @@ class EdgeMasks(MaskState, TorchFunctionMode):
 
         return stored if self.weights is None else self.note(stored, Kind.COUNT, existing)
 
+    def present(self, weights: Tensor) -> Tensor:
+        """For backends that leave deleted edges out: the positions of the others.
+
+        If none is deleted, a recording sees no choice in this, and has to be checked for it.
+        """
+        self.leaves_edges_out |= weights.requires_grad
+        with torch._C.DisableTorchFunction():
+            if (weights > 0).all():
+                return torch.arange(len(weights), device=weights.device)
+        return (weights > 0).nonzero().squeeze(1)
+
     def softmax(self, logits: Tensor, index: Tensor, ids: Tensor, size: int) -> Tensor:
         """For backends: normalise ``logits`` over the entries that share an index."""
         if (whole := self.quick_softmax(logits, index, ids, size)) is not None:

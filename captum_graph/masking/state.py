@@ -69,6 +69,8 @@ class MaskState:
         """Under message masks, the per-edge tensors that derive from the features of nodes."""
         self.holds_stand_ins = False
         """Whether any tensor stands for its companion, as counts and sparse matrices do."""
+        self.leaves_edges_out = False
+        """Whether a mask of 0 would have changed which calls were made."""
         self.calls: list[str] = []
         """The names of the torch functions that the model has called, in order."""
         self._notes: dict[int, Note] = {}
