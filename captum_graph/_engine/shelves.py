@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from captum_graph._engine.examples import consecutive
+from captum_graph._engine.validation import in_range
 from captum_graph._ragged import starts_of
 from captum_graph.backend import Shelf
 from captum_graph.graph import Graph, Schema
@@ -29,7 +30,7 @@ def _union(shelf: Shelf, schema: Schema, run: slice) -> Graph | None:
         return None
     nodes, edges = (counts[run].to(local.device) for counts in shelf[:2])
     owner = torch.repeat_interleave(edges)
-    if local.numel() > 0 and (local.min() < 0 or (nodes.index_select(0, owner) - local).min() < 1):
+    if not in_range(local, nodes.index_select(0, owner)):
         return None
     ends, batch = local + starts_of(nodes).index_select(0, owner), torch.repeat_interleave(nodes)
     return Graph(schema, (len(batch),), (ends,), fields, [(None, 0)] * len(nodes), batch, True)

@@ -23,17 +23,16 @@ def validated_union(graphs: Sequence[Graph], read: Collection[Field], position: 
         ) from error
     schema = joined.schema
     for t, (index, ends) in enumerate(zip(joined.edge_indices, schema.end_types)):
-        if len(graphs) == 1 and _within(index, min(joined.node_counts[end] for end in ends)):
+        if len(graphs) == 1 and in_range(index, min(joined.node_counts[end] for end in ends)):
             continue
         # An edge past the end of its own graph would land in the next one.
         edge_counts = index.new_tensor([graph.edge_counts[t] for graph in graphs])
         node_counts = index.new_tensor([[g.node_counts[end] for g in graphs] for end in ends])
         item = torch.repeat_interleave(edge_counts)
         local = index - (node_counts.cumsum(1) - node_counts).gather(1, item.expand(2, -1))
-        room = node_counts.gather(1, item.expand(2, -1)) - local
-        if index.numel() > 0 and (local.min() < 0 or room.min() < 1):
-            outside = (local < 0) | (room < 1)
-            row, edge = outside.nonzero()[0].tolist()
+        limits = node_counts.gather(1, item.expand(2, -1))
+        if not in_range(local, limits):
+            row, edge = ((local < 0) | (local >= limits)).nonzero()[0].tolist()
             culprit = int(item[edge])
             number = position + sum(graph.num_graphs for graph in graphs[:culprit])
             raise InputError(
@@ -83,5 +82,10 @@ def check_finite(joined: Graph, read: Collection[Field], position: int) -> None:
             )
 
 
-def _within(index: Tensor, count: int) -> bool:
-    return index.numel() == 0 or all(0 <= int(end) < count for end in index.aminmax())
+def in_range(index: Tensor, limits: Tensor | int) -> bool:
+    if index.numel() == 0:
+        return True
+    least, most = index.aminmax()
+    return int(least) >= 0 and (
+        int(most) < limits if isinstance(limits, int) else int((limits - index).min()) > 0
+    )
