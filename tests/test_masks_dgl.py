@@ -238,7 +238,7 @@ REDUCERS = {
 @pytest.mark.parametrize("locally", [False, True])
 @pytest.mark.parametrize("name", REDUCERS)
 def test_a_user_reducer_is_replayed_only_if_that_equals_deletion(name, locally, monkeypatch):
-    reduce, replayable = REDUCERS[name]
+    reduce, deletes = REDUCERS[name]
     graph, (model, layer) = make_graph("directed"), readout(*functions(send, reduce))
     monkeypatch.setattr(local, "_LEAST_ELEMENTS", 0 if locally else 2**60)
     method = Occlusion(model)
@@ -246,7 +246,18 @@ def test_a_user_reducer_is_replayed_only_if_that_equals_deletion(name, locally, 
     without = deleting(model, layer, graph)
     after = torch.cat([without(kept) for kept in ~torch.eye(26, dtype=torch.bool)])
     assert_close(scores, (model(graph) - after)[:, 0])
-    assert [profile.replayable for profile in method._subject.profiles.values()] == [replayable]
+    assert [profile.replays_delete for profile in method._subject.profiles.values()] == [deletes]
+
+
+@pytest.mark.parametrize("name", REDUCERS)
+def test_a_user_reducer_on_a_path_that_starts_at_zero(name):
+    graph, (model, _) = make_graph("directed"), readout(*functions(send, REDUCERS[name][0]))
+    masks = torch.arange(6.0)[:, None].expand(6, 26).div(6).requires_grad_()
+    (slopes,) = torch.autograd.grad(MaskedModel(model, graph)(masks)[:, 0].sum(), masks)
+    method, path = IntegratedGradients(model), {"method": "riemann_left", "n_steps": 6}
+    scores = method.attribute(graph, target=0, internal_batch_size=1, **path)
+    assert_close(scores, slopes.mean(0))
+    assert all(profile.replayable for profile in method._subject.profiles.values())
 
 
 def test_an_lstm_deletes_exactly_but_has_no_gradient():

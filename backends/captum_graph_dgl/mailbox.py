@@ -61,8 +61,11 @@ def reduce_mailboxes(
     for name in buckets[0]:
         rows = join([bucket[name] for bucket in buckets])
         zeros = rows.new_zeros(size, *rows.shape[1:])
-        results[name] = zeros if no_edges else zeros.index_copy(0, receivers, rows)
-        if weights.requires_grad and not no_edges:  # For a replay, whose mailboxes never empty.
+        if no_edges:  # Still a function of the mask, so that its gradient is 0 and not missing.
+            results[name] = zeros + (0 * weights.sum()).to(zeros.dtype)
+            continue
+        results[name] = zeros.index_copy(0, receivers, rows)
+        if weights.requires_grad:  # For a replay, whose mailboxes never empty.
             arrived = weights.new_zeros(size).index_add(0, targets, weights)
             results[name] = torch.where(along(arrived > 0, 0, rows.dim()), results[name], zeros)
     del masks.calls[calls:]  # They vary with the masks, but always delete exactly.

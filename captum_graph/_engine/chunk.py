@@ -51,7 +51,7 @@ class Chunk:
         self.size = examples.size
         self._targets = targets
         self._copies = {1: self.variables}
-        self._tapes: dict[tuple[int, bool], Tape | None] = {}
+        self._tapes: dict[tuple[int, bool], Model | None] = {}
         self._masks_checked = self._gradients_checked = False
 
     @cached_property
@@ -177,7 +177,7 @@ class Chunk:
         if variables.wrt != ("edges",) or job.subject.masking == "message":
             exact = self.plain_model(copies, sanitise="edges" in variables.wrt, repeated=False)
         tape = None
-        if calls >= _CALLS_WORTH_RECORDING and self.masks_follow():
+        if calls >= _CALLS_WORTH_RECORDING and job.profile.replays_delete and self.masks_follow():
             tape = self.model(calls, copies)
 
         @torch.no_grad()

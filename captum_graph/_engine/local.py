@@ -44,7 +44,8 @@ def local_drops(chunk: Chunk, baseline: Tensor) -> Tensor | None:
         return None
     profile, goals, replay = chunk.job.profile, chunk.goals(), None
     with or_plain_passes(profile), suppress(NotLocalError):
-        if (tape := record_near(chunk.job, chunk.plain_model(), chunk.inputs)) is not None:
+        tape = record_near(chunk.job, chunk.plain_model(), chunk.inputs)
+        if tape is not None and profile.replays_delete:
             replay = _checked(Incremental(tape, chunk.inputs), chunk, baseline)
     if replay is None:
         profile.local_from = math.inf

@@ -17,27 +17,28 @@ from captum_graph.errors import CaptumGraphError
 Model = Callable[[Tensor], Tensor]
 
 
-def checked_replay(job: Job, model: Model, point: Tensor, expected: Tensor) -> Tape | None:
+def checked_replay(job: Job, model: Model, point: Tensor, expected: Tensor) -> Model | None:
     """A quicker ``model``, if it too gives what is ``expected`` at ``point``."""
-    with or_plain_passes(job.profile):
-        if (tape := record_near(job, model, point)) is None:
+    profile = job.profile
+    with or_plain_passes(profile):
+        if (recorded := record_near(job, model, point)) is None:
             return None
-        tape = optimise(tape)
+        tape = optimise(recorded)
         with torch.no_grad():  # Each is checked, since its size decides which rewrites apply.
-            job.profile.replayable = job.runner.agree(tape(point), expected)
-        return tape if job.profile.replayable else None
+            profile.replayable = job.runner.agree(tape(point), expected)
+        if profile.replayable:
+            return tape if profile.replays_delete else lambda at: (tape if at.all() else model)(at)
     return None
 
 
 def record_near(job: Job, model: Model, point: Tensor) -> Tape | None:
     """Recorded at another point, so that the model's own outputs can put the tape to the test."""
     other = point * chance(len(point), 0, point.device).to(point.dtype)
-    tape = record(model, other) if len(point) > 0 else None
-    if tape is not None and job.runner.leaves_edges_out:  # The tape keeps them, with weight 0.
+    tape, profile = record(model, other) if len(point) > 0 else None, job.profile
+    if tape is not None and job.runner.leaves_edges_out and profile.replays_delete:
         halved = point * (chance(len(point), 1, point.device) < 0.5)
-        with torch.no_grad():
-            if not job.runner.agree(tape(halved), model(halved)):
-                job.profile.replayable, tape = False, None
+        with torch.no_grad():  # The tape keeps those edges, with weight 0.
+            profile.replays_delete = job.runner.agree(tape(halved), model(halved))
     return tape
 
 

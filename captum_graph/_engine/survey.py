@@ -59,6 +59,8 @@ class Profile:
     context: dict[tuple[int, ...], Context] = field(default_factory=dict)
     batchable: bool = True
     replayable: bool | None = None
+    replays_delete: bool = True
+    """Whether replays also hold for masks of exactly 0."""
     replaces_kernels: bool | None = None
     """Whether the library has kernels of its own, and the model gives the same without them."""
     local_from: float = 0
