@@ -25,9 +25,31 @@ CELLS = [
     *((job, 1) for job in SINGLE_PASS),
     *((job, 512) for job in (*SINGLE_PASS, "IntegratedGradients", "Occlusion", "GNNExplainer")),
 ]
+
+
+class MailboxGAT(GATConv):
+    """With a reduce function of its own, as in DGL's tutorial."""
+
+    def forward(self, graph, feat):
+        def attend(nodes):
+            return {"out": (nodes.mailbox["logit"].softmax(1) * nodes.mailbox["z"]).sum(1)}
+
+        def send(edges):
+            logit = self.leaky_relu(edges.src["left"] + edges.dst["right"])
+            return {"z": edges.src["z"], "logit": logit}
+
+        with graph.local_scope():
+            z = graph.ndata["z"] = self.fc(feat).view(len(feat), self._num_heads, -1)
+            graph.ndata["left"] = (z * self.attn_l).sum(-1, keepdim=True)
+            graph.ndata["right"] = (z * self.attn_r).sum(-1, keepdim=True)
+            graph.update_all(send, attend)
+            return graph.ndata["out"] + self.bias.view(z.shape[1:])
+
+
 ON_DGL = {
     "GCN": GraphConv,
     "GAT": lambda inputs, outputs: GATConv(inputs, outputs // 4, 4),
+    "GAT, own reducer": lambda inputs, outputs: MailboxGAT(inputs, outputs // 4, 4),
     "GATv2": lambda inputs, outputs: GATv2Conv(inputs, outputs // 4, 4),
     "SAGE": lambda inputs, outputs: SAGEConv(inputs, outputs, "mean"),
     "GIN": lambda inputs, outputs: GINConv(models.convolution("GIN", inputs, outputs).nn),
@@ -60,9 +82,10 @@ def measure(kind, job, count):
     def seconds(on):
         return best_time(matrix.ours(job, on, warm=count == 1), warm=count == 1)[1]
 
-    on = scene(models.GraphModel(kind, graphs[0].num_features), graphs)
+    on = scene(models.GraphModel(kind.partition(",")[0], graphs[0].num_features), graphs)
     row = {"PyG": seconds(on)}
-    row["peer"] = matrix.peer_time(matrix.peer(job, on))
+    if kind in KINDS:
+        row["peer"] = matrix.peer_time(matrix.peer(job, on))
     if kind in ON_DGL:
         others = [twins.graph_of(graph, loops=False) for graph in graphs]
         on = scene(OnDGL(kind, graphs[0].num_features), others)
@@ -71,7 +94,7 @@ def measure(kind, job, count):
 
 
 def run(record):
-    for kind in KINDS:
+    for kind in dict.fromkeys([*KINDS, *ON_DGL]):
         for job, count in CELLS:
             record.measure((kind, job, count), measure, kind, job, count)
 

@@ -260,6 +260,45 @@ def test_a_user_reducer_on_a_path_that_starts_at_zero(name):
     assert all(profile.replayable for profile in method._subject.profiles.values())
 
 
+GAINS = torch.linspace(-1, 2, D, dtype=torch.float64)
+ON_MAIL = {
+    "sum": (lambda m, own: m.sum(1), True),
+    "with the node": (lambda m, own: (torch.mean(m, dim=1) * own + 1).tanh(), True),
+    "by channel": (lambda m, own: (m * GAINS).relu().max(1)[0] - m.amin(1), True),
+    "kept dimension": (lambda m, own: (m.softmax(1) * m).sum(1, keepdim=True)[:, 0], True),
+    "joined": (lambda m, own: torch.cat([m, m.sum(-1).unsqueeze(-1)], 2).mean(-2)[:, 1:], True),
+    "linear": (lambda m, own: nn.functional.linear(m, GAINS.diag()).sin().prod(1), True),
+    "centred": (lambda m, own: (m - m.mean(1, keepdim=True)).square().sum(1), False),
+    "beside the node": (lambda m, own: (m * own[:, None]).sum(1), False),
+    "counting": (lambda m, own: m.sum(1) / m.size(1), False),
+    "winner": (lambda m, own: m.sum(1) + 0 * m.max(1).indices, False),
+    "in place": (lambda m, own: nn.functional.relu(m, inplace=True).sum(1), False),
+}
+
+
+@pytest.mark.parametrize("name", ON_MAIL)
+def test_a_user_reducer_runs_once_if_it_cannot_tell(name, monkeypatch):
+    (combine, at_once), sizes = ON_MAIL[name], []
+
+    def reduce(nodes):
+        out = combine(nodes.mailbox["m"], nodes.data["feat"])
+        sizes.append(nodes.batch_size())
+        return {"out": out}
+
+    graph, (model, layer) = make_graph("messy"), readout(*functions(send, reduce))
+    masked = assert_masks_delete(model, graph, deleting(model, layer, graph), graph.num_edges())
+    point = torch.rand(1, graph.num_edges(), requires_grad=True)
+
+    def output_and_gradient():
+        sizes.clear()
+        return (output := masked(point)), torch.autograd.grad(output.sum(), point)
+
+    found = output_and_gradient()
+    assert (sizes[-1] == len(graph.edges()[1].unique())) == at_once
+    monkeypatch.setattr("captum_graph_dgl.mailbox._at_once", lambda *_: None)
+    assert_close(found, output_and_gradient())
+
+
 def test_an_lstm_deletes_exactly_but_has_no_gradient():
     graph, (model, layer) = make_graph("messy"), readout(lambda: conv.SAGEConv(D, D, "lstm"), plain)
     assert_masks_delete(model, graph, deleting(model, layer, graph), graph.num_edges())

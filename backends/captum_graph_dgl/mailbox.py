@@ -1,84 +1,64 @@
 """Reduce functions written by the user, which see each node's messages as a dense mailbox.
 
-Edges of weight 0 are left out of the mailboxes, so a 0/1 mask is exact for any function. For the
-values between, its sums, means, extremes and softmaxes over the neighbours are weighted.
+A function that only maps and reduces messages runs once, on all the edges. Any other runs for each
+degree, as in DGL. Edges of weight 0 are then left out, so a 0/1 mask is exact for any function.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from dgl.udf import NodeBatch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from captum_graph.errors import UnsupportedModelError
 from captum_graph.graph import join
 from captum_graph.masking import EdgeMasks
 from captum_graph.masking.primitives import along
-from captum_graph_dgl.kernels import REDUCTIONS
+from captum_graph_dgl.neighbours import EdgeByEdge, Weighting
 
-_REDUCTIONS = REDUCTIONS | {"amax": "amax", "amin": "amin", "prod": "prod"}
-_HARMLESS = ("__get__", "new_", "_like")
+Frame = Mapping[str, Tensor]
+Reduce = Callable[[Tensor, Frame], Frame]
+"""The user's function, of some nodes and their mail."""
 
 
 def reduce_mailboxes(
-    graph: Any, function: Callable, messages: Mapping[str, Tensor], *, orig_nid: Any = None
+    graph: Any, function: Callable, messages: Frame, *, orig_nid: Any = None
 ) -> dict[str, Tensor]:
     index = graph._graph
     masks, ids, targets = index.masks, index.ids[0], index.ends(0)[1]
-    weights, calls = masks.weights_of(ids), len(masks.calls)
-    soft = weights.requires_grad or bool(((weights != 0) & (weights != 1)).any())
-    kept = masks.present(weights)
-    no_edges = len(kept) == 0
-    if no_edges:  # A made-up message still tells the names and shapes of the results.
-        kept = ids = targets = ids.new_zeros(1)
-        messages = {name: value.new_ones(1, *value.shape[1:]) for name, value in messages.items()}
-    size = index.end_counts(0)[1]
-    order, receivers, shapes = _by_degree(targets[kept], size)
-    kept = kept[order]
-
-    def in_buckets(values: Tensor) -> list[Tensor]:
-        """Gathered once, since each gather's gradient is as large as all the messages."""
-        parts = values[kept].split(list(map(math.prod, shapes)))
-        return [part.unflatten(0, shape).clone() for part, shape in zip(parts, shapes)]
-
-    sent = [masks.scale_messages(m, ids) if _is_vector(m) else m for m in messages.values()]
     frame = graph._node_frames[graph.get_ntype_id_from_dst(graph.dsttypes[0])]
-    buckets = []
-    for nodes, own, *parts in zip(
-        receivers.split([count for count, _ in shapes]), *map(in_buckets, [ids, *sent])
-    ):
-        mail = dict(zip(messages, parts))
+    size, calls, found = index.end_counts(0)[1], len(masks.calls), None
+
+    def reduce(nodes: Tensor, mail: Frame) -> Frame:
         numbers = nodes.to(graph.idtype) if orig_nid is None else orig_nid[nodes]
         batch = NodeBatch(graph, numbers, graph.dsttypes[0], frame.subframe(nodes), msgs=mail)
-        with masks.library_layer(), _Weighting(masks, own, mail if soft else {}):
-            buckets.append(function(batch))
-    results = {}
-    for name in buckets[0]:
-        rows = join([bucket[name] for bucket in buckets])
-        zeros = rows.new_zeros(size, *rows.shape[1:])
-        if no_edges:  # Still a function of the mask, so that its gradient is 0 and not missing.
-            results[name] = zeros + (0 * weights.sum()).to(zeros.dtype)
-            continue
-        results[name] = zeros.index_copy(0, receivers, rows)
-        if weights.requires_grad:  # For a replay, whose mailboxes never empty.
-            arrived = weights.new_zeros(size).index_add(0, targets, weights)
-            results[name] = torch.where(along(arrived > 0, 0, rows.dim()), results[name], zeros)
+        with masks.library_layer():
+            return function(batch)
+
+    sent = {k: masks.scale_messages(m, ids) if _is_vector(m) else m for k, m in messages.items()}
+    if len(ids) > 0:
+        with suppress(Exception):  # If the fault is the function's own, it raises again.
+            found = _at_once(masks, reduce, sent, ids, targets)
+    receivers, reduced = found or _by_degree(masks, reduce, sent, ids, targets)
+    weights = masks.weights_of(ids)
+    arrived = weights.new_zeros(size).index_add(0, targets, weights)
+    rows = torch.zeros(size, dtype=torch.long, device=ids.device)
+    rows[receivers] = torch.arange(len(receivers), device=ids.device)
+    # As in DGL, a node without mail gets zeros. They too have a gradient, of 0.
+    results = {
+        name: torch.where(
+            along(arrived > 0, 0, values.dim()),
+            values.index_select(0, rows),
+            along(0 * arrived, 0, values.dim()).to(values.dtype),
+        )
+        for name, values in reduced.items()
+    }
     del masks.calls[calls:]  # They vary with the masks, but always delete exactly.
     return results
-
-
-def _by_degree(targets: Tensor, size: int) -> tuple[Tensor, Tensor, list[tuple[int, int]]]:
-    """The edges and their targets in order of degree, and each mailbox's nodes and neighbours."""
-    degrees = targets.bincount(minlength=size)
-    receivers = degrees.argsort(stable=True)[int((degrees == 0).sum()) :]
-    distinct, counts = degrees[receivers].unique(return_counts=True)
-    order = (degrees[targets] * size + targets).argsort(stable=True)
-    return order, receivers, list(zip(counts.tolist(), distinct.tolist()))
 
 
 def _is_vector(values: Tensor) -> bool:
@@ -86,46 +66,41 @@ def _is_vector(values: Tensor) -> bool:
     return values.is_floating_point() and values.dim() > 1 and values.shape[-1] > 1
 
 
-class _Weighting(TorchFunctionMode):
-    """Weights reductions over the neighbours, for tensors that derive from the mail."""
+def _at_once(
+    masks: EdgeMasks, reduce: Reduce, sent: Frame, ids: Tensor, targets: Tensor
+) -> tuple[Tensor, Frame] | None:
+    receivers, owner = targets.unique(return_inverse=True)
+    mail = {name: values.reshape(len(ids), 1, *values.shape[1:]) for name, values in sent.items()}
+    with EdgeByEdge(masks, ids, mail, owner, len(receivers)) as mode:
+        reduced = reduce(receivers, mail)
+    per_node = (len(v) == len(receivers) and id(v) not in mode.per_edge for v in reduced.values())
+    return (receivers, reduced) if mode.followed and all(per_node) else None
 
-    def __init__(self, masks: EdgeMasks, ids: Tensor, mail: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        self.masks, self.ids = masks, ids
-        self.per_edge = {id(value): value for value in mail.values()}
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, func.__name__
-        operands = [v for arg in args for v in (arg if isinstance(arg, (list, tuple)) else [arg])]
-        result = func(*args, **kwargs)
-        if not any(id(value) in self.per_edge for value in operands):
-            return result
-        dim = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
-        if isinstance(dim, int) and isinstance(args[0], Tensor) and dim % args[0].dim() == 1:
-            if name in _REDUCTIONS:
-                return self._reduce(args[0], name, result)
-            if name == "softmax":
-                result = self.masks.softmax(*self._flat(args[0])).view(result.shape)
-        for part in result if isinstance(result, tuple) else (result,):
-            if isinstance(part, Tensor) and part.shape[:2] == self.ids.shape:
-                self.per_edge[id(part)] = part
-            elif isinstance(part, (Tensor, tuple)) and not any(word in name for word in _HARMLESS):
-                raise UnsupportedModelError(
-                    f"the model's reduce function combines neighbours with {name}(), which a mask "
-                    "cannot weight. Use a method that deletes edges for real (Occlusion, "
-                    "ShapleyValues, SubgraphX, LinearTAGE)"
-                )
-        return result
+def _by_degree(
+    masks: EdgeMasks, reduce: Reduce, sent: Frame, ids: Tensor, targets: Tensor
+) -> tuple[Tensor, Frame]:
+    weights = masks.weights_of(ids)
+    soft = weights.requires_grad or bool(((weights != 0) & (weights != 1)).any())
+    if len(kept := masks.present(weights)) == 0:
+        # A made-up message still tells the names and shapes of the results.
+        kept = ids = targets = ids.new_zeros(1)
+        sent = {name: values.new_ones(1, *values.shape[1:]) for name, values in sent.items()}
+    targets = targets[kept]
+    degrees = targets.bincount()
+    kept = kept[(degrees[targets] * len(degrees) + targets).argsort(stable=True)]
+    receivers = degrees.argsort(stable=True)[int((degrees == 0).sum()) :]
+    distinct, counts = (each.tolist() for each in degrees[receivers].unique(return_counts=True))
+    shapes = list(zip(counts, distinct))
 
-    def _flat(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
-        nodes, degree = self.ids.shape
-        owner = torch.arange(nodes, device=values.device).repeat_interleave(degree)
-        return values.flatten(0, 1), owner, self.ids.flatten(), nodes
+    def in_buckets(values: Tensor) -> list[Tensor]:
+        """Gathered once, since each gather's gradient is as large as all the messages."""
+        parts = values[kept].split(list(map(math.prod, shapes)))
+        return [part.unflatten(0, shape).clone() for part, shape in zip(parts, shapes)]
 
-    def _reduce(self, values: Tensor, name: str, plain: Any) -> Any:
-        reduced = self.masks.reduce(*self._flat(values), _REDUCTIONS[name])
-        if isinstance(plain, tuple):
-            return type(plain)((reduced.view(plain[0].shape), plain[1]))
-        return reduced.view(plain.shape)
+    buckets = []
+    for nodes, own, *parts in zip(receivers.split(counts), *map(in_buckets, [ids, *sent.values()])):
+        mail = dict(zip(sent, parts))
+        with Weighting(masks, own, mail if soft else {}):
+            buckets.append(reduce(nodes, mail))
+    return receivers, {name: join([bucket[name] for bucket in buckets]) for name in buckets[0]}

@@ -183,6 +183,11 @@ def _tables(messages: Any, device: torch.device) -> list[tuple[Any, Tensor]]:
         found = [lookup for lookup in map(as_lookup, messages.args) if lookup is not None]
         if len(found) == 2:
             return found
+    if isinstance(messages, Step) and messages.name == "reshape":
+        rows = messages.args[0]
+        if rows.shape[:1] == messages.shape[:1] and (column := gather_index(rows)) is not None:
+            shape = (rows.args[0].shape[0], *messages.shape[1:])
+            return [(Step(Tensor.reshape, (rows.args[0], shape), {}, shape, rows.dtype), column)]
     return [as_lookup(messages) or (messages, torch.arange(messages.shape[0], device=device))]
 
 

@@ -18,7 +18,7 @@ from captum_graph._replay.tape import (
 )
 from captum_graph.masking.primitives import along, weighted_sum
 
-_POINTWISE = frozenset(
+POINTWISE = frozenset(
     """__and__ __eq__ __invert__ __or__ __rdiv__ __rsub__ abs add addcmul celu clamp clamp_min
     contiguous detach div double elu eq exp float ge gelu gt hardtanh isfinite isinf le leaky_relu
     lerp log log1p lt masked_fill maximum minimum nan_to_num mish mul ne neg pow reciprocal relu
@@ -66,12 +66,12 @@ def on_rows(step: Step, count: int, rows: Cut) -> Step | None:
     if step.func is entry_values:
         factors = (rows(each) if _aligned(each, step, True) else each for each in args[2:])
         return _with(step, count, args[0], rows(args[1]), *factors)
-    if name in _POINTWISE or (name in _ALONG_ONE_DIMENSION and _spares_rows(step)):
+    if name in POINTWISE or (name in _ALONG_ONE_DIMENSION and _spares_rows(step)):
         if any(isinstance(leaf, (Step, Tensor)) for leaf in leaves(step.kwargs)):
             return None
 
         def cut(leaf: Any) -> Any:
-            return rows(leaf) if _aligned(leaf, step, name in _POINTWISE) else leaf
+            return rows(leaf) if _aligned(leaf, step, name in POINTWISE) else leaf
 
         return _with(step, count, *map_leaves(cut, args))
     if _pairs_rows(step):
