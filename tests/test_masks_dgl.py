@@ -220,6 +220,22 @@ def test_replay_equals_the_plain_path(name):
     assert_close(replayed, explainer.attribute(graph, target=0, n_steps=5, internal_batch_size=1))
 
 
+def test_a_relational_layer_that_is_wide_enough_to_run_by_segments():
+    """DGL slices them by an offset that is a tensor, and goes on adding to it."""
+    graph, types = make_graph("directed"), torch.arange(26) % 3
+    graph.edata["type"], layer = types, conv.RelGraphConv(16, 16, 3)
+
+    def model(g):
+        rows = layer(g, g.ndata["feat"].repeat(1, 4), g.edata["type"])
+        return layer(g, rows.tanh(), g.edata["type"]).sum(0, keepdim=True)
+
+    method, path = IntegratedGradients(model), {"target": 0, "n_steps": 6}
+    assert_close(
+        method.attribute(graph, internal_batch_size=1, **path), method.attribute(graph, **path)
+    )
+    assert all(profile.replayable for profile in method._subject.profiles.values())
+
+
 def test_a_user_reducer_survives_the_loss_of_every_edge():
     graph, (model, _) = make_graph("directed"), readout(*LAYERS["PNAConv"])
     result = fidelity(model, graph, torch.rand(26), task="regression", target=0, fraction=1)

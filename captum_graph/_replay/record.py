@@ -180,6 +180,9 @@ class Recorder(TorchFunctionMode):
             table.pop(key, None)
 
     def _argument(self, value: Any) -> Any:
+        if type(value) is slice:  # A bound may be a tensor that goes on counting in place.
+            bounds = value.start, value.stop, value.step
+            return slice(*(None if each is None else operator.index(each) for each in bounds))
         if not isinstance(value, Tensor):
             return value
         if id(value) in self._steps:
