@@ -109,6 +109,7 @@ REWRITTEN = {
         lambda i: gnn.GeneralConv(i, 8, heads=2, attention=True),
         {"extreme", "scatter_sum", "gather"},
     ),
+    "stacked": (lambda i: gnn.ARMAConv(i, 8, num_stacks=2, num_layers=2), {"multiply"}),
     "batch norm": (lambda i: gnn.GINConv(normalised(nn.Linear(i, 8))), {"multiply"}),
 }
 

@@ -97,6 +97,34 @@ def _scale_last(step: Step) -> Step | None:
     return step.like(torch.mul, step.like(torch.mul, step.args[0], scaled[0]), scaled[1])
 
 
+def _edges_first(step: Step) -> Step | None:
+    """A sum over the edges of ``[stack, edges, channels]``, in the layout of a sparse product."""
+    if step.func is not weighted_sum or len(step.shape) != 3 or step.args[1] != 1:
+        return None
+    (stack, rows, channels), (messages, _, *rest) = step.shape, step.args
+    total = Step(
+        weighted_sum, (_swapped(messages), 0, *rest), {}, (rows, stack, channels), step.dtype
+    )
+    return step.like(torch.transpose, total, 0, 1)
+
+
+def _swapped(value: Any) -> Any:
+    """With its first two of three dimensions swapped, before it is gathered or scaled."""
+    if not isinstance(value, (Step, Tensor)) or not value.shape:
+        return value
+    stack, rows, channels = (1, 1, *value.shape)[-3:]
+    shape = (rows, stack, channels)
+    like = Step(torch.transpose, (), {}, shape, value.dtype).like
+    if 1 in (stack, rows):
+        return simplify(like(Tensor.reshape, value, shape))
+    if isinstance(value, Step) and not value.kwargs:
+        if value.name == "mul":
+            return like(torch.mul, *map(_swapped, value.args))
+        if value.name == "index_select" and value.args[1] in (1, -2):
+            return like(Tensor.index_select, _swapped(value.args[0]), 0, value.args[2])
+    return like(torch.transpose, value, 0, 1)
+
+
 def _plain_indexing(step: Step) -> Step | None:
     """``rows[key]`` as a reshape or a gather, which the other rewrites understand."""
     rows, key = step.args
@@ -153,6 +181,7 @@ def _per_head_products(step: Step) -> Step | None:
 _REWRITES = (
     _before_gather,
     _scale_last,
+    _edges_first,
     _per_head_products,
     _sum_of_stack,
     fold_batch_norm,
