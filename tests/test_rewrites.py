@@ -17,15 +17,13 @@ from captum_graph.attr import (
     IntegratedGradients,
     Occlusion,
 )
-from captum_graph.errors import SlowPathWarning, UnsupportedModelError
+from captum_graph.errors import SlowPathWarning
 from helpers import FEATURES as D
 from test_fast_paths import fused, optimise, replayed_steps
 from zoo import GraphNet, NodeNet, make_dataset, make_graph
 
-NOT_REPLAYED = re.compile(
-    "MFConv|GraphUNet|.*Pooling|sparse matrix|AtomicConv|PNAConv|DGNConv|user"
-)
-"""They pick weights, nodes or DGL's mailboxes by the mask, or multiply sparse matrices."""
+NOT_REPLAYED = re.compile("MFConv|GraphUNet|.*Pooling|sparse matrix|AtomicConv|PNAConv|DGNConv")
+"""They pick weights or nodes by the mask, count a mailbox, or multiply sparse matrices."""
 
 
 @pytest.mark.parametrize(
@@ -45,6 +43,31 @@ def test_the_libraries_layers_are_replayed(library, name, monkeypatch):
     wrt = "edges" if name == "edge readout" else ("edges", "nodes")
     steps, _ = fused(lambda: replayed_steps(model, graph, wrt=wrt))
     assert steps or NOT_REPLAYED.match(name)
+
+
+@pytest.mark.parametrize(
+    ("runs", "apart"),
+    [
+        ([(0, 3), (3, 3), (3, 7), (7, None)], True),
+        ([(5, None), (0, 2), (2, 5)], True),
+        ([(1, 3), (-3, -1)], True),
+        ([(0, 6), (4, 8), (2, 3)], False),
+    ],
+)
+@pytest.mark.parametrize("into", [torch.zeros_like, torch.sin])
+def test_loops_over_runs_of_rows(runs, apart, into):
+    conv = gnn.GCNConv(D, D)
+
+    def model(x, edge_index):
+        rows = conv(x, edge_index)
+        out = into(rows)
+        for number, run in enumerate(runs):
+            out[slice(*run)] = rows[slice(*run)].tanh() * (number + 2)
+        return conv(out, edge_index).sin().sum(0)
+
+    names = [step.name for step in replayed_steps(model, make_graph())]
+    assert "__setitem__" not in names
+    assert "split_with_sizes" in names or not apart
 
 
 def message_network(inputs):
@@ -129,5 +152,4 @@ def test_torchs_attention_is_replayed():
     replayed = method.attribute(dataset, n_steps=6, internal_batch_size=len(dataset))
     assert [profile.replayable for profile in method._subject.profiles.values()] == [True]
     assert_close(replayed, IntegratedGradients(model).attribute(dataset, n_steps=6))
-    with pytest.raises(UnsupportedModelError, match="no rule for multi_head_attention"):
-        DeepLift(model).attribute(dataset)
+    assert DeepLift(model).attribute(dataset, return_convergence_delta=True)[1].abs().max() < 1e-8

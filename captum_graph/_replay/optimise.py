@@ -20,6 +20,7 @@ from captum_graph._replay.projections import (
     project_last,
 )
 from captum_graph._replay.prune import prune
+from captum_graph._replay.segments import share_splits
 from captum_graph._replay.simplify import simplify
 from captum_graph._replay.tape import (
     Step,
@@ -32,7 +33,7 @@ from captum_graph._replay.tape import (
 def optimise(tape: Tape) -> Tape:
     """The tape for replaying as a whole."""
     tape = simplified(tape, Fusion())
-    return _in_place(_rewritten(tape, on_dense_kernel, Binning(), _SharingCells()))
+    return _in_place(share_splits(_rewritten(tape, on_dense_kernel, Binning(), _SharingCells())))
 
 
 def simplified(tape: Tape, fuse: Callable[[Step], Step]) -> Tape:

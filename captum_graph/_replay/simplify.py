@@ -20,6 +20,7 @@ from captum_graph._replay.projections import (
     unroll_gru,
 )
 from captum_graph._replay.rowwise import gather_index
+from captum_graph._replay.segments import join_writes
 from captum_graph._replay.tape import Step, dimension, summed_channels, summing_index
 from captum_graph.masking.primitives import weighted_sum
 
@@ -182,6 +183,7 @@ _REWRITES = (
     _before_gather,
     _scale_last,
     _edges_first,
+    join_writes,
     _per_head_products,
     _sum_of_stack,
     fold_batch_norm,
