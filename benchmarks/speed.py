@@ -45,13 +45,12 @@ def pretrained_molecules():
     graphs = data.labelled(data.table("moleculenet/bace.csv.gz")[:512], "codes")
     sample = graphs[::64]
     ours = partial(per_example, 512, gnn_explainer, model, "multiclass", graphs, repeats=1)
-    with torch.backends.mkldnn.flags(enabled=False):
-        without = ours()
-    return {
-        "ours": ours(),
-        "ours without oneDNN": without,
-        "PyG": per_example(len(sample), peers.gnn_explainer_on_graphs, model, sample, repeats=1),
-    }
+    row = {"ours": ours()}
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":  # Elsewhere, it is not used.
+        with torch.backends.mkldnn.flags(enabled=False):
+            row["ours without oneDNN"] = ours()
+    row["PyG"] = per_example(len(sample), peers.gnn_explainer_on_graphs, model, sample, repeats=1)
+    return row
 
 
 @cache
