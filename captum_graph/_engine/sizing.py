@@ -74,6 +74,8 @@ class Sizing:
         Each of them has a fixed cost, which passes that suit the widest would pay too often.
         """
         widest, usual = self.profile.width, int(_WIDEST_OVER_MEAN * self.profile.mean_width)
+        if self.crops:  # Their passes are several times larger already.
+            return widest
         return min(widest, max(usual, widest // 5, _NARROW))
 
     def _rows(self, elements: int) -> int:
