@@ -34,4 +34,4 @@ $(DGL2)/installed: pyproject.toml
 	touch $@
 
 test-dgl2: $(DGL2)/installed
-	$(DGL2)/bin/python -m pytest -n auto tests/test_masks_dgl.py tests/test_backends_agree.py tests/test_local_changes.py
+	$(DGL2)/bin/python -m pytest -n auto tests/test_masks_dgl.py tests/test_dgl_reducers.py tests/test_backends_agree.py tests/test_local_changes.py
