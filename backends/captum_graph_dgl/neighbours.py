@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from captum_graph._replay.rowwise import POINTWISE
+from captum_graph._replay.tape import leaves
 from captum_graph.errors import UnsupportedModelError
 from captum_graph.masking import EdgeMasks
 from captum_graph_dgl.kernels import REDUCTIONS
@@ -32,8 +33,7 @@ class Weighting(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.__name__
-        given = (*args, *kwargs.values())
-        operands = [v for arg in given for v in (arg if isinstance(arg, (list, tuple)) else [arg])]
+        operands = leaves((args, kwargs))
         if not any(id(value) in self.per_edge for value in operands):
             return func(*args, **kwargs)
         dim = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))

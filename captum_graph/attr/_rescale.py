@@ -90,9 +90,9 @@ def _prepare(step: Step) -> Step:
     """A detached tensor still changes, and a quotient is a product with a reciprocal."""
     if step.name == "detach":
         return step.args[0]
-    divisor = step.args[-1]
-    if step.name in ("max", "min") and len(step.args) == 2 and not isinstance(divisor, int):
+    if step.name in ("max", "min") and len(step.args) == 2 and not isinstance(step.args[1], int):
         return replace(step, func=getattr(torch, f"{step.name}imum"))
+    divisor = step.args[-1]
     if step.name != "div" or step.kwargs or len(step.args) != 2:
         return step
     if not isinstance(divisor, Step):
